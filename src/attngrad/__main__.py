@@ -1,0 +1,5 @@
+import sys
+
+from attngrad.cli import main
+
+sys.exit(main())

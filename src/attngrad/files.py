@@ -1,0 +1,65 @@
+"""Named arrays in .npz and .safetensors files."""
+
+import os
+import secrets
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import safetensors.numpy
+from numpy.typing import NDArray
+
+_DAMAGE = (ValueError, TypeError, EOFError, NotImplementedError, zipfile.BadZipFile, zlib.error)
+
+
+def array_format(path: Path) -> str:
+    suffix = path.suffix.lower()
+    if suffix not in (".npz", ".safetensors"):
+        raise ValueError(f"{path} must end in .npz or .safetensors")
+    return suffix
+
+
+def read_arrays(path: Path) -> dict[str, NDArray]:
+    """Every array in the file, in native byte order. Pickled objects are refused."""
+    suffix = array_format(path)
+    with path.open("rb") as file:  # opened for both formats, so that a missing file gives one kind of error
+        try:
+            if suffix == ".safetensors":
+                return safetensors.numpy.load_file(path)
+            with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+                arrays = {name: np.asarray(archive[name]) for name in archive.files}
+        except (*_DAMAGE, safetensors.SafetensorError) as error:
+            raise ValueError(f"{path} is truncated, damaged or not a {suffix} file of arrays: {error}") from error
+    return {name: array.astype(array.dtype.newbyteorder("="), copy=False) for name, array in arrays.items()}
+
+
+def write_arrays(path: Path, arrays: Mapping[str, NDArray], metadata: dict[str, str] | None = None) -> None:
+    """Only .safetensors holds metadata and bfloat16."""
+    if array_format(path) == ".safetensors":
+        dense = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+        with replacing(path) as draft:
+            safetensors.numpy.save_file(dense, draft, metadata)
+        return
+    if metadata or any(array.dtype == ml_dtypes.bfloat16 for array in arrays.values()):
+        raise ValueError(f"{path}: .npz cannot hold {'metadata' if metadata else 'bfloat16'}; use .safetensors")
+    with replacing(path) as draft, draft.open("wb") as file:
+        np.savez(file, allow_pickle=False, **arrays)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A draft to write, which then takes the place of `path` in one step: a crash leaves the old file whole."""
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
+    draft = path.with_name(f".{secrets.token_hex(4)}.{path.name}")
+    try:
+        yield draft
+        with draft.open("rb+") as file:
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

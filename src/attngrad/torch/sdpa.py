@@ -1,0 +1,107 @@
+"""PyTorch's `scaled_dot_product_attention`, on our kernels."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attngrad.arguments import MAX_HEAD_SIZE, Options, type_name
+from attngrad.torch.adapter import FUSED_BACKENDS, attend
+
+_pytorch_attention = torch._C._nn.scaled_dot_product_attention
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_replaced: list[Any] = []
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """PyTorch's function, with its signature and meaning. What our kernels do not serve is passed on to it."""
+    for name, tensor in ("query", query), ("key", key), ("value", value):
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name} is a {type_name(tensor)}; expected a tensor")
+    if not _served(query, key, value, attn_mask):
+        return _pytorch_attention(
+            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+        )
+    if not query.shape[:-2] == key.shape[:-2] == value.shape[:-2]:
+        query, key, value = _broadcast(query, key, value, enable_gqa)
+    options = Options(scale=_number(scale), causal=is_causal, q_offset=0, dropout=_number(dropout_p))
+    if attn_mask is not None:
+        attn_mask = attn_mask[(None,) * (query.ndim - attn_mask.ndim)]
+        options["mask" if attn_mask.dtype == torch.bool else "bias"] = attn_mask
+    return attend(query, key, value, False, None, options)
+
+
+def patch() -> None:
+    """Route `torch.nn.functional.scaled_dot_product_attention` to ours, for the whole process.
+
+    It is not a `with` block because a checkpointed backward after the block would recompute with PyTorch's dropout.
+    """
+    if torch.nn.functional.scaled_dot_product_attention is not scaled_dot_product_attention:
+        _replaced[:] = [torch.nn.functional.scaled_dot_product_attention]
+        torch.nn.functional.scaled_dot_product_attention = scaled_dot_product_attention
+
+
+def unpatch() -> None:
+    """Put back the function that `patch` replaced."""
+    if _replaced:
+        torch.nn.functional.scaled_dot_product_attention = _replaced.pop()
+
+
+def _served(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> bool:
+    tensors = (query, key, value) if mask is None else (query, key, value, mask)
+    return (
+        query.device.type in FUSED_BACKENDS
+        and query.dtype in _DTYPES
+        # Subclasses with their own meaning (DTensor, CausalBias, nested tensors) and graph exporters need PyTorch's.
+        and all(_is_plain(tensor) for tensor in tensors)
+        and not torch.jit.is_tracing()
+        and not torch.compiler.is_exporting()
+        and all(x.ndim >= 2 and 0 < x.shape[-1] <= MAX_HEAD_SIZE for x in (query, value))
+    )
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    if type(tensor) not in (Tensor, torch.nn.Parameter) and not isinstance(tensor, torch._subclasses.FakeTensor):
+        return False
+    return tensor.layout is torch.strided and not tensor.is_nested
+
+
+def _number(value: Any) -> Any:
+    """PyTorch takes a constant tensor of one entry for a number."""
+    return value.item() if isinstance(value, Tensor) and value.ndim == 0 and not value.requires_grad else value
+
+
+def _broadcast(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """Views with one batch shape, in which key and value have the same number of heads."""
+    shapes = f"(query: {tuple(query.shape)}, key: {tuple(key.shape)}, value: {tuple(value.shape)})"
+    if min(query.ndim, key.ndim, value.ndim) < 2:
+        raise ValueError(f"query, key and value need at least 2 axes {shapes}")
+    rank = max(query.ndim, key.ndim, value.ndim)
+    query, key, value = (x[(None,) * (rank - x.ndim)] for x in (query, key, value))
+    counts = [x.shape[-3] for x in (query, key, value)]
+    heads = counts[0] if counts[0] != 1 or enable_gqa else max(counts[1:], key=lambda count: count != 1)
+    for count in counts[1:]:
+        if count not in (1, heads) and not (enable_gqa and count and heads % count == 0):
+            remedy = "divide query's" if enable_gqa else "equal query's or be 1, unless enable_gqa=True"
+            raise ValueError(f"the head counts of key and value must {remedy} {shapes}")
+    key_heads = counts[1] if counts[2] in (1, counts[1]) else counts[2] if counts[1] == 1 else heads
+    try:
+        batch = torch.broadcast_shapes(query.shape[:-3], key.shape[:-3], value.shape[:-3])
+    except RuntimeError:
+        raise ValueError(f"the batch axes do not broadcast {shapes}") from None
+
+    def spread(x: Tensor, count: int) -> Tensor:
+        if x.shape[-3] not in (1, count):
+            x = x.repeat_interleave(count // x.shape[-3], dim=-3)
+        return x.expand(*batch, count, -1, -1)
+
+    return spread(query, heads), spread(key, key_heads), spread(value, key_heads)
