@@ -32,6 +32,8 @@ def read_arrays(path: Path) -> dict[str, NDArray]:
                 return safetensors.numpy.load_file(path)
             with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
                 arrays = {name: np.asarray(archive[name]) for name in archive.files}
+        except AttributeError as error:  # safetensors looks each dtype up in NumPy
+            raise ValueError(f"{path} holds a dtype that cannot be read: {error}") from error
         except (*_DAMAGE, safetensors.SafetensorError) as error:
             raise ValueError(f"{path} is truncated, damaged or not a {suffix} file of arrays: {error}") from error
     return {name: array.astype(array.dtype.newbyteorder("="), copy=False) for name, array in arrays.items()}
