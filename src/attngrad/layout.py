@@ -1,6 +1,7 @@
 """The dtypes and memory order of results."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -35,23 +36,39 @@ def empty_like(model: Array, last: int, dtype: np.dtype) -> Array:
     return np.ndarray(shape, dtype, strides=[step * dtype.itemsize for step in strides_like(shape, model.strides)])
 
 
-def empty_forward(problem: Problem, *, for_backward: bool, with_lse: bool) -> Forward:
+class Allocator(NamedTuple):
+    """How one array library makes results."""
+
+    like: Callable[[Array, int], Array]  # (model, last): the model's dtype, stride order and all axes but the last
+    dense: Callable[[Array], Array]  # (model): its shape and dtype, in row-major order
+    wide: Callable[[Array, tuple[int, ...]], Array]  # (model, shape): the model's wide dtype, in row-major order
+
+
+NUMPY_ALLOCATOR = Allocator(
+    lambda model, last: empty_like(model, last, model.dtype),
+    lambda model: np.empty(model.shape, model.dtype),
+    lambda model, shape: np.empty(shape, wide_dtype(model.dtype)),
+)
+
+
+def empty_forward(problem: Problem, for_backward: bool, with_lse: bool, new: Allocator = NUMPY_ALLOCATOR) -> Forward:
     q, size = problem.q, problem.v.shape[-1]
-    rows, wide = q.shape[:-1], wide_dtype(q.dtype)
+    rows = tuple(q.shape)[:-1]
     return Forward(
-        empty_like(q, size, q.dtype),
-        np.empty((*rows, size), wide) if for_backward and q.itemsize == 2 else None,
-        np.empty((*rows, 2), wide),
-        np.empty(rows, wide) if with_lse else None,
+        new.like(q, size),
+        new.wide(q, (*rows, size)) if for_backward and q.dtype.itemsize == 2 else None,
+        new.wide(q, (*rows, 2)),
+        new.wide(q, rows) if with_lse else None,
     )
 
 
-def empty_gradients(problem: Problem, *, with_bias: bool) -> Gradients:
+def empty_gradients(problem: Problem, with_bias: bool, new: Allocator = NUMPY_ALLOCATOR) -> Gradients:
     q, k, v, bias, sinks = problem[1:6]
+    key_size = k.shape[-1]
     return Gradients(
-        empty_like(q, q.shape[-1], q.dtype),
-        empty_like(k, k.shape[-1], k.dtype),
-        empty_like(v, v.shape[-1], v.dtype),
-        np.empty(bias.shape, bias.dtype) if with_bias and bias is not None else None,
-        None if sinks is None else np.empty(sinks.shape, sinks.dtype),
+        new.like(q, key_size),
+        new.like(k, key_size),
+        new.like(v, v.shape[-1]),
+        new.dense(bias) if with_bias and bias is not None else None,
+        None if sinks is None else new.dense(sinks),
     )

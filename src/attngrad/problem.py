@@ -58,3 +58,16 @@ class Gradients(NamedTuple):
     v: Array
     bias: Array | None = None
     sinks: Array | None = None
+
+
+class Tangents(NamedTuple):
+    """A direction in which the inputs move, each part in its input's shape and any float dtype. None is no movement."""
+
+    q: Array | None = None
+    k: Array | None = None
+    v: Array | None = None
+    bias: Array | None = None
+    sinks: Array | None = None
+    # The backward pass has two more inputs, so only the curvature pass reads these.
+    dout: Array | None = None
+    dlse: Array | None = None

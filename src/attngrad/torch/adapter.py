@@ -1,5 +1,6 @@
 """`attngrad.attention` on PyTorch tensors."""
 
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -10,18 +11,31 @@ from attngrad import backends
 from attngrad.arguments import Framework, Options, flag, prepare, type_name
 from attngrad.explicit import as_returned
 from attngrad.problem import Forward, Problem
-from attngrad.torch.function import Attention, Call
+from attngrad.torch.function import CONSTANT_SLOPES, attention
 
-FUSED_BACKENDS = {"cpu": "cpu"}  # by device type
+_DEVICE_BACKENDS = {"cpu": "cpu", "cuda": "triton", "meta": "cpu"}  # on "meta" nothing runs
+# Those that are installed. A drop-in passes calls on other devices to PyTorch.
+FUSED_BACKENDS = {kind: name for kind, name in _DEVICE_BACKENDS.items() if name != "triton" or find_spec("triton")}
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, return_lse: bool, backend: str | None, options: Options) -> Any:
-    if torch.is_autocast_enabled(q.device.type):
-        q, k, v = (autocast(x) for x in (q, k, v))
+    device = q.device
+    kind = device.type
+    if kind not in _DEVICE_BACKENDS:
+        raise ValueError(f"q is on {device}; attngrad serves cpu and cuda tensors")
+    if kind != "meta" and torch.is_autocast_enabled(kind):
+        q, k, v = autocast(q), autocast(k), autocast(v)
     problem = prepare(TORCH, q, k, v, **options)
-    _check_tensors(problem)
-    call = Call(_backend_for(q, backend), problem.settings, torch.is_grad_enabled(), flag("return_lse", return_lse))
-    return as_returned(Forward(*Attention.apply(call, *problem[1:])), q.ndim == 2)
+    _check_tensors(problem, device)
+    name = _DEVICE_BACKENDS[kind] if backend is None else _check_backend(backend, device)
+    with_lse = flag("return_lse", return_lse)
+    if torch.compiler.is_dynamo_compiling():
+        from attngrad.torch.compiled import attention_in_graph
+
+        results = attention_in_graph(name, with_lse, tuple(problem.settings), *problem[1:])
+    else:
+        results = attention(name, with_lse, problem)
+    return as_returned(Forward(*results), q.ndim == 2)
 
 
 def autocast(x: Any) -> Any:
@@ -31,26 +45,23 @@ def autocast(x: Any) -> Any:
     return x
 
 
-def _backend_for(q: Tensor, name: str | None) -> str:
-    device = q.device.type
-    if name is None:
-        if device not in FUSED_BACKENDS:
-            raise ValueError(f"q is on {q.device}; attngrad serves {' and '.join(FUSED_BACKENDS)} tensors")
-        return FUSED_BACKENDS[device]
-    if backends.check_name(name) != "triton" and device != "cpu":
-        raise ValueError(f"backend {name!r} takes CPU tensors, but q is on {q.device}")
+def _check_backend(name: str, device: torch.device) -> str:
+    if backends.check_name(name) != "triton" and device.type == "cuda":
+        raise ValueError(f"backend {name!r} takes CPU tensors, but q is on {device}")
     return name
 
 
-def _check_tensors(problem: Problem) -> None:
-    device = problem.q.device
-    for name, tensor in zip(Problem._fields[1:-1], problem[1:-1], strict=True):
-        if tensor is not None and tensor.device != device:
+def _check_tensors(problem: Problem, device: torch.device) -> None:
+    for index, tensor in enumerate(problem[1:-1], 1):
+        if tensor is None:
+            continue
+        if tensor.device != device:
+            name = Problem._fields[index]
             raise ValueError(f"{name} is on {tensor.device} but q is on {device}; move them to one device")
-        if tensor is not None and tensor.layout is not torch.strided:
-            raise TypeError(f"{name} has layout {tensor.layout}; expected a dense tensor")
+        if tensor.layout is not torch.strided:
+            raise TypeError(f"{Problem._fields[index]} has layout {tensor.layout}; expected a dense tensor")
     if problem.alibi is not None and problem.alibi.requires_grad and torch.is_grad_enabled():
-        raise ValueError("alibi requires a gradient, but slopes are constants; detach them, or learn them as a bias")
+        raise ValueError(CONSTANT_SLOPES)
 
 
 def _adopt(name: str, value: Any, q: Tensor) -> Tensor:

@@ -1,61 +1,262 @@
-"""The derivative rules. Each calls another Function, so an order that is not built raises and never gives zeros."""
+"""The derivative rules, one Function for each pass of `attngrad.passes`.
 
-from typing import Any, NamedTuple
+A rule only calls other Functions, so an order that is not built raises and never gives zeros. (Plain operations in a
+jvp rule would be hidden from an outer jvp.)
+"""
+
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _dispatch_isTensorSubclassLike, _is_tracing
+from torch.autograd import forward_ad
 
-from attngrad.problem import Forward, Problem, Settings
-from attngrad.torch import passes
+from attngrad.passes import (
+    BACKWARD,
+    BIAS,
+    CURVATURE,
+    DIFFERENTIABLE,
+    FORWARD,
+    NO_FORWARD_OVER_FORWARD,
+    NO_THIRD_ORDER,
+    POINT,
+    PROBLEM_ARRAYS,
+    TANGENT,
+    Arrays,
+    Call,
+    Pass,
+    absent,
+)
+from attngrad.problem import Problem
+from attngrad.torch import operators, passes
 
-_PROBLEM_ARRAYS = len(Problem._fields) - 1
-_BIAS = Problem._fields.index("bias")
+_ALIBI = PROBLEM_ARRAYS.index("alibi")
+_DIRECTION = POINT + 2  # where a curvature's tangents begin, after dout and dlse
+CONSTANT_SLOPES = "alibi requires a gradient, but slopes are constants; detach them, or learn them as a bias"
 
 
-class Call(NamedTuple):
-    """All of a call but its tensors, which follow it as the arguments of a Function in Problem's order."""
-
-    backend: str
-    settings: Settings
-    for_backward: bool
-    with_lse: bool
+def attention(backend: str, with_lse: bool, problem: Problem) -> Arrays:
+    """The forward pass's results, with their derivatives."""
+    tensors = problem[1:]
+    for_backward = _is_differentiated(tensors)
+    return Attention.run(Call(backend, problem.settings, for_backward, with_lse), tensors, for_backward)
 
 
-class Attention(torch.autograd.Function):
+def _is_differentiated(tensors: Arrays) -> bool:
+    if forward_ad._current_level >= 0 or _are_functorch_transforms_active():
+        return True
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
+
+
+def _are_plain(tensors: Arrays) -> bool:
+    """Whether the tensors hold their own data, and nothing is watching the operations on them."""
+    for tensor in tensors:
+        if tensor is not None and _dispatch_isTensorSubclassLike(tensor):
+            return False
+    return not _is_tracing()
+
+
+class _PassFunction(torch.autograd.Function):
+    """Takes a Call, then a pass's tensors."""
+
+    step: ClassVar[Pass]
+
+    @classmethod
+    def run(cls, call: Call, tensors: Arrays, differentiated: bool | None = None) -> Arrays:
+        """`apply`, without those of its layers that this call does not need: they cost more than a small kernel."""
+        if differentiated is None:
+            differentiated = _is_differentiated(tensors)
+        if not differentiated:
+            return cls.forward(call, *tensors)
+        if _are_functorch_transforms_active() or not _are_plain(tensors):
+            return cls.apply(call, *tensors)
+        return super(torch.autograd.Function, cls).apply(call, *tensors)  # type: ignore[misc]
+
+    @classmethod
+    def forward(cls, call: Call, *tensors: Tensor | None) -> tuple[Tensor | None, ...]:
+        return tuple((passes if _are_plain(tensors) else operators).run(cls.step, call, tensors))
+
     @staticmethod
-    def forward(call: Call, *arrays: Tensor | None) -> tuple[Tensor | None, ...]:
-        return tuple(passes.forward(call.backend, Problem(call.settings, *arrays), call.for_backward, call.with_lse))
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
+        _save(ctx, inputs[0], inputs[1:])
+
+    @classmethod
+    def vmap(cls, info: Any, axes: tuple[Any, ...], call: Call, *tensors: Tensor | None) -> tuple[Arrays, int]:
+        """The mapped axis becomes the first batch axis."""
+
+        def mapped_first(index: int, tensor: Tensor, axis: int | None) -> Tensor:
+            if axis is not None:
+                return tensor.movedim(axis, 0)
+            if index == BIAS and cls.step is FORWARD:  # left to broadcast, it gets one gradient and not one an entry
+                return tensor[None]
+            return tensor.expand(info.batch_size, *tensor.shape)
+
+        pairs = enumerate(zip(tensors, axes[1:], strict=True))
+        return cls.run(call, [x if x is None else mapped_first(index, x, axis) for index, (x, axis) in pairs]), 0
+
+
+class Attention(_PassFunction):
+    step = FORWARD
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
         out, wide_out, statistics, _ = output
-        ctx.call = inputs[0]
-        ctx.set_materialize_grads(False)
         if wide_out is None:
             ctx.mark_non_differentiable(statistics)
         else:
             ctx.mark_non_differentiable(wide_out, statistics)
-        ctx.save_for_backward(*inputs[1:], out if wide_out is None else wide_out, statistics)
+        _save(ctx, inputs[0], (*inputs[1:], out if wide_out is None else wide_out, statistics))
 
     @staticmethod
     def backward(ctx: Any, *doutputs: Tensor | None) -> tuple[Tensor | None, ...]:
-        upstream = Forward(*doutputs)
-        saved = ctx.saved_tensors
-        dout = torch.zeros_like(saved[-2]) if upstream.out is None else upstream.out
-        grads = AttentionBackward.apply(ctx.call, ctx.needs_input_grad[_BIAS], *saved, dout, upstream.lse)
-        return None, *grads, *[None] * (_PROBLEM_ARRAYS - len(grads))
+        if ctx.needs_input_grad[1 + _ALIBI]:  # a transform hid this from the adapter's check
+            raise ValueError(CONSTANT_SLOPES)
+        dout, _, _, dlse = doutputs
+        return _gradients(ctx, _backward(_wanting_bias(ctx, BIAS), ctx.saved_tensors, dout, dlse))
 
-
-class AttentionBackward(torch.autograd.Function):
     @staticmethod
-    def forward(call: Call, with_bias: bool, *arrays: Any) -> tuple[Tensor | None, ...]:
-        problem = Problem(call.settings, *arrays[:_PROBLEM_ARRAYS])
-        return tuple(passes.backward(call.backend, problem, with_bias, *arrays[_PROBLEM_ARRAYS:]))
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        if tangents[_ALIBI] is not None:
+            raise ValueError(CONSTANT_SLOPES)
+        tout, tlse = Tangent.run(ctx.call, (*_as_point(ctx.saved_tensors), *tangents[:DIFFERENTIABLE]))
+        return tout, None, None, tlse if ctx.call.with_lse else None
+
+
+class Backward(_PassFunction):
+    step = BACKWARD
+
+    @staticmethod
+    def backward(ctx: Any, *direction: Tensor | None) -> tuple[Tensor | None, ...]:
+        if absent(direction):
+            return _gradients(ctx)
+        *tgrads, tout, tlse = _curvature(_wanting_bias(ctx, BIAS), ctx.saved_tensors, (*direction, None, None))
+        return _gradients(ctx, tgrads, (tout, tlse))
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        direction = tangents[:DIFFERENTIABLE] + tangents[POINT:]
+        return tuple(_curvature(ctx.call, ctx.saved_tensors, direction)[:DIFFERENTIABLE])
+
+
+class Tangent(_PassFunction):
+    step = TANGENT
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+        if absent(upstream):
+            return _gradients(ctx)
+        saved, needs = ctx.saved_tensors, ctx.needs_input_grad[1:]
+        point, direction = saved[:POINT], saved[POINT:]
+        dout, dlse = _upstream(point, *upstream)
+        of_inputs = of_direction = ()  # type: Arrays
+        if any(needs[:DIFFERENTIABLE]):
+            of_inputs = _curvature(_wanting_bias(ctx, BIAS), (*point, dout, dlse), (*direction, None, None))
+        if any(needs[POINT:]):
+            of_direction = _backward(_wanting_bias(ctx, POINT + BIAS), point, dout, dlse)
+        return _gradients(ctx, of_inputs[:DIFFERENTIABLE], of_direction)
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        if not absent(tangents[:DIFFERENTIABLE]):
+            raise NotImplementedError(NO_FORWARD_OVER_FORWARD)
+        return tuple(Tangent.run(ctx.call, ctx.saved_tensors[:POINT] + tangents[POINT:]))
+
+
+class Curvature(_PassFunction):
+    """Differentiable in its direction only, in which it is linear. Its last input is a ThirdOrder of the others."""
+
+    step = CURVATURE
+
+    @classmethod
+    def forward(cls, call: Call, *tensors: Tensor | None) -> tuple[Tensor | None, ...]:
+        return super().forward(call, *tensors[:-1])
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
+        _save(ctx, inputs[0], inputs[1 : 1 + _DIRECTION])
+
+    @staticmethod
+    def backward(ctx: Any, *direction: Tensor | None) -> tuple[Tensor | None, ...]:
+        results = _curvature(_wanting_bias(ctx, _DIRECTION + BIAS), ctx.saved_tensors, direction)
+        return _gradients(ctx, (), (None, None, *results))
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        return tuple(_curvature(ctx.call, ctx.saved_tensors, tangents[_DIRECTION:-1]))
+
+
+class ThirdOrder(torch.autograd.Function):
+    """Raises when a derivative must pass through it.
+
+    A rule cannot tell which of its gradients are wanted, but autograd visits only the nodes that lead to one. So
+    `torch.autograd.functional.hvp`, which differentiates a curvature in its direction alone, never comes here.
+    """
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(*tensors: Tensor) -> Tensor:
+        return torch.empty(0)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
         pass
 
     @staticmethod
-    def backward(ctx: Any, *dgrads: Tensor | None) -> tuple[Tensor | None, ...]:
-        raise NotImplementedError("attngrad has no second derivative of attention")
+    def backward(ctx: Any, *_: Tensor) -> None:
+        raise NotImplementedError(NO_THIRD_ORDER)
+
+    @staticmethod
+    def jvp(ctx: Any, *_: Tensor) -> None:
+        raise NotImplementedError(NO_THIRD_ORDER)
+
+
+def _save(ctx: Any, call: Call, tensors: Arrays) -> None:
+    ctx.call = call
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*tensors)
+    if forward_ad._current_level >= 0:
+        ctx.save_for_forward(*tensors)
+
+
+def _as_point(saved: Arrays) -> Arrays:
+    """Attention's saved tensors as inputs of another pass, whose rules already count how out moves with q, k and v."""
+    *problem, wide_out, statistics = saved
+    return *problem, wide_out.detach(), statistics  # type: ignore[union-attr]
+
+
+def _upstream(point: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    return torch.zeros_like(point[POINT - 2], dtype=point[0].dtype) if dout is None else dout, dlse
+
+
+def _backward(call: Call, point: Arrays, dout: Tensor | None, dlse: Tensor | None) -> Arrays:
+    if dout is None and dlse is None:
+        return ()
+    return Backward.run(call, (*_as_point(point), *_upstream(point, dout, dlse)))
+
+
+def _curvature(call: Call, backward_inputs: Any, direction: Arrays) -> Arrays:
+    fixed = [x for x in backward_inputs[:DIFFERENTIABLE] + backward_inputs[POINT:] if x is not None]
+    guard = ThirdOrder.apply(*fixed) if _is_differentiated(fixed) else None
+    return Curvature.run(call, (*backward_inputs, *direction, guard))
+
+
+def _wanting_bias(ctx: Any, index: int) -> Call:
+    """The call, with a bias gradient if the tensor at this index needs one."""
+    call, wanted = ctx.call, ctx.needs_input_grad[1 + index]
+    return call if call.with_bias == wanted else call._replace(with_bias=wanted)
+
+
+def _gradients(ctx: Any, of_problem: Arrays = (), after_point: Arrays = ()) -> tuple[Tensor | None, ...]:
+    """One entry for each input of a Function, from those for the problem's arrays and those after the saved ones."""
+    needs = ctx.needs_input_grad
+    grads: list[Tensor | None] = [None] * len(needs)
+    grads[1 : 1 + len(of_problem)] = of_problem
+    for index, grad in enumerate(after_point, 1 + POINT):
+        if needs[index]:
+            grads[index] = grad
+    return tuple(grads)
