@@ -1,0 +1,209 @@
+"""`attngrad train`."""
+
+import argparse
+import math
+import signal
+import statistics
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, fields, replace
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from attngrad.cli import FINE, INTERRUPTED
+from attngrad.cli.display import console, print_json
+from attngrad.files import replacing
+from attngrad.nn import GPT, Alphabet, Checkpoint, GPTConfig, Recipe, Trainer
+from attngrad.nn.checkpoint import FILE_NAME
+from attngrad.nn.layer import check_count
+from attngrad.nn.plot import loss_lines, loss_svg
+from attngrad.nn.text import read_text
+from attngrad.nn.trainer import check_text_size
+
+PRECISIONS = {"fp32": "float32", "mixed": "bfloat16"}
+SAVE_SECONDS = 60
+DEFAULTS = (
+    asdict(GPTConfig(vocab=1, length=64, layers=4, heads=4, width=128)) | asdict(Recipe()) | {"precision": "fp32"}
+)
+FREE_ON_RESUME = {"steps", "recompute"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    def setting(group: Any, *flags: str, help: str, **details: Any) -> None:
+        """One that checkpoints hold. It is absent unless given, so that --resume can tell."""
+        default = DEFAULTS[flags[0][2:].replace("-", "_")]
+        if isinstance(default, bool):
+            details["action"] = argparse.BooleanOptionalAction
+        else:
+            details.setdefault("type", type(default))
+        text = help if default is None else f"{help} (default: {default})"
+        group.add_argument(*flags, default=argparse.SUPPRESS, help=text, **details)
+
+    parser.add_argument("text", type=Path, metavar="TEXT", help="a text file; its last tenth is held out")
+    parser.add_argument("--encoding", default="utf-8", help="of the text (default: %(default)s)")
+    parser.add_argument("--out", type=Path, default="run", metavar="DIR", help="the run's folder (default: run)")
+    existing = parser.add_mutually_exclusive_group()
+    existing.add_argument("--resume", action="store_true", help="go on with the run in DIR, under its own settings")
+    existing.add_argument("--overwrite", action="store_true", help="replace the run in DIR")
+    parser.add_argument(
+        "--eval-every", type=int, default=250, metavar="N", help="steps between scores and checkpoints (default: 250)"
+    )
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+
+    model = parser.add_argument_group("the model")
+    setting(model, "--layers", help="blocks")
+    setting(model, "--heads", help="attention heads in a block")
+    setting(model, "--kv-heads", type=int, help="key and value heads (default: as many as --heads)")
+    setting(model, "--width", help="numbers for each character")
+    setting(model, "--length", help="characters read at once")
+    setting(model, "--dropout", help="share of the weights and activations to drop")
+    setting(model, "--activation", choices=("gelu", "relu"), help="of the feed-forward network")
+    setting(model, "--bias", help="bias terms in projections and norms")
+    setting(model, "--tied", help="one table for the embeddings and the scores")
+    setting(model, "--attention", choices=("fused", "plain"), help="plain keeps the weights")
+    setting(model, "--recompute", help="keep only each block's input")
+    setting(model, "--precision", choices=PRECISIONS, help="mixed is bfloat16 with a float32 master copy")
+    training = parser.add_argument_group("the training")
+    setting(training, "--steps", help="updates in all")
+    setting(training, "--batch", help="windows of text in a step")
+    setting(training, "--learning-rate", "--lr", help="after the warm-up")
+    setting(training, "--final-learning-rate", type=float, help="at the last step (default: a tenth of the above)")
+    setting(training, "--warmup", help="steps")
+    setting(training, "--beta1", help="AdamW's decay of the mean gradient")
+    setting(training, "--beta2", help="and of the mean square")
+    setting(training, "--weight-decay", help="on matrices")
+    setting(training, "--clip", help="largest norm of the gradients; 0 is no clipping")
+    setting(training, "--seed", help="for the weights, batches and dropout")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    folder, start = arguments.out, time.perf_counter()
+    check_count("--eval-every", arguments.eval_every)
+    given = {name: value for name, value in vars(arguments).items() if name in DEFAULTS}
+    text = read_text(arguments.text, arguments.encoding)
+    if (folder / FILE_NAME).exists() and not (arguments.resume or arguments.overwrite):
+        raise FileExistsError(f"{folder} holds a run already; pass --resume, --overwrite or another --out")
+    alphabet = Alphabet.of(text)
+    trainer = _resume(folder, text, alphabet, given) if arguments.resume else _begin(text, alphabet, DEFAULTS | given)
+
+    step_seconds = _train(trainer, alphabet, folder, arguments.eval_every)
+    if trainer.steps_done < trainer.recipe.steps:
+        print(f"Stopped and saved at step {trainer.steps_done:,}; add --resume to go on.", file=sys.stderr)
+        return INTERRUPTED
+    figures = {
+        "val_loss": trainer.score_held_out(),
+        "train_loss": statistics.fmean(trainer.losses[-max(trainer.steps_done // 20, 1) :]),
+        "steps": trainer.steps_done,
+        "parameters": sum(array.size for array in trainer.model.params.values()),
+        "vocab": len(alphabet.characters),
+        "step_ms": 1e3 * statistics.median(step_seconds) if step_seconds else None,
+        "seconds": time.perf_counter() - start,
+        "checkpoint": str(folder / FILE_NAME),
+        "plot": str(folder / "loss.svg"),
+    }
+    if arguments.json:
+        print_json(figures)
+        return FINE
+    pace = f", {figures['step_ms']:.1f} ms a step" if step_seconds else ""
+    console().print(
+        *loss_lines(trainer.losses, trainer.held_out_losses),
+        f"Validation loss {figures['val_loss']:.4f} nats a character after {figures['steps']:,} steps "
+        f"({figures['parameters']:,} parameters{pace}).",
+        f"Wrote {figures['checkpoint']} and {figures['plot']}.",
+        sep="\n",
+    )
+    return FINE
+
+
+def _begin(text: str, alphabet: Alphabet, settings: dict[str, Any]) -> Trainer:
+    config = GPTConfig(**_fields_of(GPTConfig, settings | {"vocab": len(alphabet.characters)}))
+    recipe = Recipe(**_fields_of(Recipe, settings))
+    check_text_size(len(text), config.length)
+    model = GPT(config, dtype=PRECISIONS[settings["precision"]], seed=recipe.seed)
+    return Trainer(model, alphabet.encode(text), recipe)
+
+
+def _resume(folder: Path, text: str, alphabet: Alphabet, given: dict[str, Any]) -> Trainer:
+    saved = Checkpoint.load(folder)
+    precision = {dtype: name for name, dtype in PRECISIONS.items()}.get(saved.dtype.name)
+    settings = asdict(saved.config) | asdict(saved.recipe) | {"precision": precision}
+    for name, value in given.items():
+        if name not in FREE_ON_RESUME and value != settings[name]:
+            flag = name.replace("_", "-")
+            raise ValueError(f"--{flag} is {value}, but the run in {folder} has {settings[name]}; leave it out")
+    if alphabet != saved.alphabet:
+        raise ValueError("this is not the text that the run was trained on")
+    config = replace(saved.config, **_fields_of(GPTConfig, given))
+    recipe = replace(saved.recipe, **_fields_of(Recipe, given))
+    trainer = replace(saved, config=config, recipe=recipe).trainer(alphabet.encode(text))
+    if recipe.steps < trainer.steps_done:
+        raise ValueError(f"--steps is {recipe.steps:,}, but the run in {folder} is at step {trainer.steps_done:,}")
+    return trainer
+
+
+def _fields_of(kind: Any, settings: dict[str, Any]) -> dict[str, Any]:
+    return {field.name: settings[field.name] for field in fields(kind) if field.name in settings}
+
+
+def _train(trainer: Trainer, alphabet: Alphabet, folder: Path, eval_every: int) -> list[float]:
+    """Steps until the end or a request to stop, and returns how long each took."""
+
+    def save() -> float:
+        Checkpoint.of(trainer, alphabet).save(folder)
+        if trainer.losses:
+            with replacing(folder / "loss.svg") as draft:
+                draft.write_text(loss_svg(trainer.losses, trainer.held_out_losses), "utf-8")
+        return time.perf_counter()
+
+    steps, step_seconds = trainer.recipe.steps, []
+    columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn()
+    errors = Console(stderr=True, highlight=False)
+    bar = Progress(*columns, console=errors, transient=True, refresh_per_second=2, disable=not errors.is_terminal)
+    with _stop_requests() as stop, bar:
+        saved_at = save()  # a folder that cannot be written shows now, and a kill finds a run to resume
+        task = bar.add_task("compiling", total=steps, completed=trainer.steps_done)
+        while trainer.steps_done < steps and not stop.is_set():
+            before = time.perf_counter()
+            try:
+                loss = trainer.step()
+            except FloatingPointError as error:
+                raise ValueError(f"training diverged: {error}. Try a lower --learning-rate") from None
+            step_seconds.append(time.perf_counter() - before)
+            bar.update(task, advance=1, description=f"loss {loss:.3f}")
+            due = trainer.steps_done % eval_every == 0 or trainer.steps_done == steps
+            if due:
+                if not math.isfinite(held_out := trainer.sample_held_out()):
+                    raise ValueError(f"training diverged: the loss is {held_out}. Try a lower --learning-rate")
+                recent = statistics.fmean(trainer.losses[-eval_every:])
+                errors.print(f"step {trainer.steps_done:>6,}: training loss {recent:.4f}, held out {held_out:.4f}")
+            if due or before - saved_at > SAVE_SECONDS:
+                saved_at = save()
+        if trainer.steps_done < steps:
+            save()
+    return step_seconds
+
+
+@contextmanager
+def _stop_requests() -> Iterator[threading.Event]:
+    """Turns the first Ctrl-C or SIGTERM into a flag, so that no update is cut in half. A second one acts at once."""
+    stop = threading.Event()
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if on_main_thread}
+
+    def request(number: int, _: object) -> None:
+        stop.set()
+        signal.signal(number, previous[signal.Signals(number)])
+
+    for number in previous:
+        signal.signal(number, request)
+    try:
+        yield stop
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

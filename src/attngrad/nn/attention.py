@@ -1,0 +1,168 @@
+"""Multi-head self-attention, on the fused kernel or on the plain formula."""
+
+from dataclasses import replace
+from typing import Any, Unpack
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from attngrad.arguments import NUMPY, Options, flag, prepare
+from attngrad.explicit import attention_backward, attention_forward
+from attngrad.layout import wide_dtype
+from attngrad.nn import ops
+from attngrad.nn.basic import INITIAL_STD, project, weight_gradient
+from attngrad.nn.layer import (
+    Grads,
+    Layer,
+    Seed,
+    as_floats,
+    as_gradient,
+    check_count,
+    check_dtype,
+    check_range,
+    dropout_seeds,
+    normal,
+)
+from attngrad.problem import Gradients
+from attngrad.reference import attention as plain
+from attngrad.reference.multihead import merge_heads, split_heads
+from attngrad.reference.tables import share_heads, write_out
+
+
+class MultiHeadAttention(Layer):
+    """Projects x (..., L, width) to queries, keys and values, lets each head attend, and mixes the heads by Wo.
+
+    Args:
+        kv_heads: how many key and value heads the query heads share; `heads` by default.
+        bias: add the terms bq, bk, bv and bo to the projections.
+        attention: "fused" keeps two statistics for each query, and "plain" the whole table of weights.
+        seed: for the initial weights.
+        options: those of `attngrad.attention`, for every call. `forward` takes them too, for one call.
+    """
+
+    def __init__(
+        self,
+        width: int,
+        heads: int,
+        *,
+        kv_heads: int | None = None,
+        bias: bool = False,
+        attention: str = "fused",
+        std: float = INITIAL_STD,
+        dtype: DTypeLike = np.float32,
+        seed: Seed = None,
+        **options: Any,
+    ) -> None:
+        kv_heads = heads if kv_heads is None else kv_heads
+        check_heads(width, heads, kv_heads)
+        if attention not in _CORES:
+            raise ValueError(f"attention is {attention!r}; expected 'fused' or 'plain'")
+        if unknown := options.keys() - Options.__annotations__:
+            raise TypeError(f"MultiHeadAttention has no option {min(unknown)!r}")
+        check_range("dropout", options.get("dropout", 0), below=1)
+        self.dtype, rng, shared = check_dtype(dtype), np.random.default_rng(seed), width // heads * kv_heads
+        columns = {"q": width, "k": shared, "v": shared, "o": width}
+        params = {f"W{part}": normal(rng, (width, count), std, dtype) for part, count in columns.items()}
+        if flag("bias", bias):
+            params |= {f"b{part}": np.zeros(count, dtype) for part, count in columns.items()}
+        self.core = _CORES[attention]()
+        super().__init__(params, heads=self.core)
+        self.width, self.heads, self.kv_heads, self.options = width, heads, kv_heads, options
+
+    def forward(self, x: ArrayLike, **options: Unpack[Options]) -> NDArray:
+        x = as_floats("x", x, self.dtype, self.width)
+        if x.ndim < 2:
+            raise ValueError(f"x has shape {x.shape}; expected (..., L, {self.width})")
+        q = split_heads(self._project(x, "q"), self.heads)  # 1. project and split
+        k = split_heads(self._project(x, "k"), self.kv_heads)
+        v = split_heads(self._project(x, "v"), self.kv_heads)
+        merged = merge_heads(self.core.forward(q, k, v, self._options(options)))  # 2. attend, and 3. merge
+        self._keep(input=x, merged=merged)
+        return self._project(merged, "o")  # 4. mix the heads
+
+    def backward(self, dout: ArrayLike) -> tuple[NDArray, Grads]:
+        """If the options `bias` or `sinks` were given, their gradients join the parameters' under those names."""
+        x, merged = self._recall("input", "merged")
+        dout, params = as_gradient(dout, x.shape, self.dtype), self.params
+        dmerged = project(dout, params["Wo"].T)  # undoes 4
+        dheads = self.core.backward(split_heads(dmerged, self.heads))  # undoes 3 and 2
+        dq, dk, dv = merge_heads(dheads.q), merge_heads(dheads.k), merge_heads(dheads.v)  # undoes 1
+        dx = project(dq, params["Wq"].T)  # x was used three times, so three gradients add up
+        dx = project(dk, params["Wk"].T, plus=dx)
+        dx = project(dv, params["Wv"].T, plus=dx)
+
+        uses = {"q": (x, dq), "k": (x, dk), "v": (x, dv), "o": (merged, dout)}
+        grads = {f"W{part}": weight_gradient(source, dy) for part, (source, dy) in uses.items()}
+        if "bq" in params:
+            grads |= {f"b{part}": ops.column_sums(dy) for part, (_, dy) in uses.items()}
+        return dx, grads | {name: it for name, it in (("bias", dheads.bias), ("sinks", dheads.sinks)) if it is not None}
+
+    def _project(self, x: NDArray, part: str) -> NDArray:
+        return project(x, self.params[f"W{part}"], self.params.get(f"b{part}"))
+
+    def _options(self, for_this_call: Options) -> Any:
+        options = {**self.options, **for_this_call}
+        if not self.training:
+            options["dropout"] = 0.0
+        elif options.get("dropout") and options.get("seed") is None:
+            options["seed"] = dropout_seeds(None, 1)[0]
+        return options
+
+
+class FusedHeads(Layer):
+    """Keeps q, k, v, the output and each row's statistics, and finds the weights again tile by tile."""
+
+    def forward(self, q: NDArray, k: NDArray, v: NDArray, options: Options) -> NDArray:
+        out, saved = attention_forward(q, k, v, **options)
+        self._keep(saved=saved)
+        return out
+
+    def backward(self, dout: NDArray) -> Gradients:
+        return attention_backward(dout, *self._recall("saved"))
+
+    def kept(self) -> dict[str, NDArray]:
+        arrays = self._cache["saved"].arrays if self._cache else {}
+        return {name: array for name, array in arrays.items() if name != "seed"}
+
+
+class PlainHeads(Layer):
+    """Keeps q, k, v and the weights (..., heads, L, L), as the textbook does. The reference does the arithmetic."""
+
+    def forward(self, q: NDArray, k: NDArray, v: NDArray, options: Options) -> NDArray:
+        steps = plain.attention_forward(q, k, v, **options)
+        self._keep(
+            q=q,
+            k=k,
+            v=v,
+            weights=steps.A.astype(q.dtype),
+            sink_weights=0.0 if options.get("sinks") is None else steps.A_sink.copy(),
+            cap_slope=steps.cap_slope,
+            options=options,
+            shapes={"bias_shape": steps.tables.bias_shape, "sinks_shape": steps.tables.sinks_shape},
+        )
+        return steps.O.astype(q.dtype, copy=False)
+
+    def backward(self, dout: NDArray) -> Gradients:
+        A_sink, cap_slope, options, shapes = self._recall("sink_weights", "cap_slope", "options", "shapes")
+        wide = wide_dtype(dout.dtype)
+        Q, K, V, A, dO = (x.astype(wide, copy=False) for x in (*self._recall("q", "k", "v", "weights"), dout))
+        tables = replace(write_out(prepare(NUMPY, Q, K, V, **options), wide), **shapes)
+        keys, values = (np.where(tables.real_keys, share_heads(x, Q), 0) for x in (K, V))
+        lse = np.where(A.any(axis=-1), 0, -np.inf)  # the backward pass asks only whether a row saw any key
+        unread = np.empty(0)
+        steps = plain.ForwardSteps(Q, keys, values, unread, A, unread, lse, A_sink, cap_slope, tables, K.shape, V.shape)
+        back = plain.backward(dO, steps)
+        dq, dk, dv = (gradient.astype(dout.dtype, copy=False) for gradient in (back.dQ, back.dK, back.dV))
+        return Gradients(dq, dk, dv, back.dbias, back.dsinks)
+
+
+_CORES: dict[str, type[FusedHeads | PlainHeads]] = {"fused": FusedHeads, "plain": PlainHeads}
+
+
+def check_heads(width: int, heads: int, kv_heads: int) -> None:
+    for name, count in ("width", width), ("heads", heads), ("kv_heads", kv_heads):
+        check_count(name, count)
+    if width % heads:
+        raise ValueError(f"width {width} is not a multiple of heads, {heads}")
+    if heads % kv_heads:
+        raise ValueError(f"heads, {heads}, is not a multiple of kv_heads, {kv_heads}")
