@@ -4,7 +4,7 @@ import os
 import secrets
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -41,22 +41,34 @@ def read_arrays(path: Path) -> dict[str, NDArray]:
 
 def write_arrays(path: Path, arrays: Mapping[str, NDArray], metadata: dict[str, str] | None = None) -> None:
     """Only .safetensors holds metadata and bfloat16."""
+    check_destination(path, arrays.values())
     if array_format(path) == ".safetensors":
         dense = {name: np.asarray(array, order="C") for name, array in arrays.items()}
         with replacing(path) as draft:
             safetensors.numpy.save_file(dense, draft, metadata)
         return
-    if metadata or any(array.dtype == ml_dtypes.bfloat16 for array in arrays.values()):
-        raise ValueError(f"{path}: .npz cannot hold {'metadata' if metadata else 'bfloat16'}; use .safetensors")
+    if metadata:
+        raise ValueError(f"{path}: .npz cannot hold metadata; use .safetensors")
     with replacing(path) as draft, draft.open("wb") as file:
         np.savez(file, allow_pickle=False, **arrays)
+
+
+def check_destination(path: Path, arrays: Iterable[NDArray | None]) -> None:
+    """What would stop `write_arrays` with arrays of these dtypes, to be found before the work is done."""
+    if array_format(path) == ".npz" and any(x is not None and x.dtype == ml_dtypes.bfloat16 for x in arrays):
+        raise ValueError(f"{path}: .npz cannot hold bfloat16; use .safetensors")
+    check_folder(path)
+
+
+def check_folder(path: Path) -> None:
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A draft to write, which then takes the place of `path` in one step: a crash leaves the old file whole."""
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
+    check_folder(path)
     draft = path.with_name(f".{secrets.token_hex(4)}.{path.name}")
     try:
         yield draft
