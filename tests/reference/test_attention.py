@@ -72,3 +72,9 @@ def test_the_accuracy_rule_accepts_rounding_and_refuses_a_small_slip(dtype, slip
         assert expected.accepts(expected.value.astype(dtype)), name
         assert not expected.accepts(expected.value * (1 + slip)), name
         assert not expected.accepts(np.full_like(expected.value, np.nan)), name
+
+
+def test_the_accuracy_rule_takes_a_kernels_own_dropout_pattern():
+    q, v = np.zeros((1, 1)), np.array([[1.0], [3.0]])
+    expected = expected_results(q, 0 * v, v, q + 1, keep=np.array([[0.0, 2.0]]))
+    assert (expected["out"].value.tolist(), expected["dv"].value.tolist()) == ([[3]], [[0], [1]])

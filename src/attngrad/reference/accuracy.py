@@ -6,6 +6,7 @@ kernel would fail wherever dS cancels exactly, as it does with one key.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple, Unpack
 
 import ml_dtypes
@@ -14,7 +15,7 @@ from numpy.typing import NDArray
 
 from attngrad.arguments import Options
 from attngrad.layout import wide_dtype
-from attngrad.reference.attention import ForwardSteps, attention_backward, attention_forward
+from attngrad.reference.attention import ForwardSteps, attention_backward, attention_forward, forward
 from attngrad.reference.softmax import softmax
 from attngrad.reference.tables import sum_groups, sum_to_shape
 
@@ -35,10 +36,23 @@ class Expected(NamedTuple):
 
 @np.errstate(all="ignore")
 def expected_results(
-    q: NDArray, k: NDArray, v: NDArray, dout: NDArray, dlse: NDArray | None = None, **options: Unpack[Options]
+    q: NDArray,
+    k: NDArray,
+    v: NDArray,
+    dout: NDArray,
+    dlse: NDArray | None = None,
+    *,
+    keep: NDArray | None = None,
+    **options: Unpack[Options],
 ) -> dict[str, Expected]:
-    """What a kernel working in q's dtype should give for "out", "lse", "dq", "dk", "dv", "dbias" and "dsinks"."""
-    steps = attention_forward(q.astype(np.float64), k.astype(np.float64), v.astype(np.float64), **options)
+    """What a kernel working in q's dtype should give for "out", "lse", "dq", "dk", "dv", "dbias" and "dsinks".
+
+    `keep` is for a kernel with a dropout pattern of its own: (..., Hq, Lq, Lk), holding 0 and 1 / (1 - rate).
+    """
+    Q, K, V = (x.astype(np.float64) for x in (q, k, v))
+    steps = attention_forward(Q, K, V, **options)
+    if keep is not None:
+        steps = forward(Q, K, V, replace(steps.tables, keep=keep))
     dO = dout.astype(np.float64)
     dlse = np.zeros(steps.lse.shape) if dlse is None else dlse.astype(np.float64)
     back = attention_backward(dO, steps, dlse=dlse)
