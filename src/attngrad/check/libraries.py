@@ -1,0 +1,170 @@
+"""The checkers work in NumPy. This hands their arrays to NumPy, PyTorch or JAX code and brings the results back."""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from attngrad.arguments import type_name
+from attngrad.extras import require
+from attngrad.problem import Array
+
+Pullback = Callable[[Sequence[Array]], dict[str, Array | None]]  # from the outputs' gradients to the inputs'
+
+
+def duplicate(model: NDArray, values: NDArray | None = None) -> NDArray:
+    """A new array with the model's strides, so that code which ignores strides still shows it."""
+    values = model if values is None else values
+    if model.flags.c_contiguous:
+        return np.array(values, model.dtype, order="C")
+    reach = [stride * (size - 1) for stride, size in zip(model.strides, model.shape, strict=True)]
+    memory = np.zeros(sum(map(abs, reach)) + model.itemsize, np.uint8)
+    copy: NDArray = np.ndarray(model.shape, model.dtype, memory, -sum(r for r in reach if r < 0), model.strides)
+    copy[...] = values
+    return copy
+
+
+def overlaps_itself(array: NDArray) -> bool:
+    """Whether two entries may share memory, as along a broadcast axis."""
+    span = array.itemsize
+    for stride, size in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
+        if size > 1 and stride < span:
+            return True
+        span += stride * (size - 1)
+    return False
+
+
+class NumPy:
+    def send(self, array: NDArray) -> Array:
+        """The library's kind of array, which may take over this one's memory."""
+        return array
+
+    def restore(self, array: Array, snapshot: NDArray) -> None:
+        if array.tobytes() != snapshot.tobytes():
+            array[...] = snapshot
+
+    def run(
+        self, function: Callable[..., Sequence[Array]], arguments: Mapping[str, Any], names: Sequence[str]
+    ) -> tuple[Sequence[Array], Pullback]:
+        """The outputs, and a way to get the named arguments' gradients by automatic differentiation."""
+        raise TypeError("NumPy has no automatic differentiation: pass the backward function too")
+
+    @contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        """Seeds the library's global generator for a while."""
+        state = np.random.get_state()
+        np.random.seed(seed)
+        try:
+            yield
+        finally:
+            np.random.set_state(state)
+
+
+class Torch(NumPy):
+    def __init__(self, device: Any) -> None:
+        self.torch: Any = require("torch", "Checking a PyTorch function")
+        try:
+            self.device = self.torch.empty(0, device=device).device
+        except (RuntimeError, AssertionError) as error:
+            raise ValueError(f"device is {device!r}, which PyTorch cannot use here: {error}") from error
+
+    def send(self, array: NDArray) -> Array:
+        torch = self.torch
+        if array.dtype == ml_dtypes.bfloat16:
+            tensor = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+        else:
+            tensor = torch.from_numpy(array)
+        if self.device.type == "cpu" or tensor.is_contiguous():
+            return tensor.to(self.device)
+        span = 1 + sum(stride * (size - 1) for stride, size in zip(tensor.stride(), tensor.shape, strict=True))
+        return tensor.as_strided((span,), (1,)).to(self.device).as_strided(tensor.shape, tensor.stride())
+
+    def restore(self, array: Array, snapshot: NDArray) -> None:
+        if fetch(array).tobytes() != snapshot.tobytes():
+            array.detach().copy_(self.send(snapshot))
+
+    def run(
+        self, function: Callable[..., Sequence[Array]], arguments: Mapping[str, Any], names: Sequence[str]
+    ) -> tuple[Sequence[Array], Pullback]:
+        with self.torch.enable_grad():
+            leaves = [arguments[name].requires_grad_() for name in names]
+            outputs = function(**arguments)
+
+        def pullback(douts: Sequence[Array]) -> dict[str, Array | None]:
+            tracked = [pair for pair in zip(outputs, douts, strict=True) if pair[0].requires_grad]
+            if not tracked:
+                return dict.fromkeys(names)
+            roots, upstream = zip(*tracked, strict=True)
+            return dict(zip(names, self.torch.autograd.grad(roots, leaves, upstream, allow_unused=True), strict=True))
+
+        return outputs, pullback
+
+    @contextmanager
+    def seeded(self, seed: int) -> Iterator[None]:
+        on_host = self.device.type == "cpu"
+        with self.torch.random.fork_rng([] if on_host else [self.device], device_type=self.device.type):
+            (self.torch.default_generator if on_host else self.torch).manual_seed(seed)
+            yield
+
+
+class Jax(NumPy):
+    def __init__(self) -> None:
+        self.jax: Any = require("jax", "Checking a JAX function")
+
+    def send(self, array: NDArray) -> Array:
+        return self.jax.numpy.asarray(array)
+
+    def restore(self, array: Array, snapshot: NDArray) -> None:
+        """JAX's arrays cannot change."""
+
+    def run(
+        self, function: Callable[..., Sequence[Array]], arguments: Mapping[str, Any], names: Sequence[str]
+    ) -> tuple[Sequence[Array], Pullback]:
+        def of_names(*arrays: Array) -> tuple[Array, ...]:
+            return tuple(function(**{**arguments, **dict(zip(names, arrays, strict=True))}))
+
+        def pullback(douts: Sequence[Array]) -> dict[str, Array | None]:
+            _, backward = self.jax.vjp(of_names, *(arguments[name] for name in names))
+            return dict(zip(names, backward(tuple(douts)), strict=True))
+
+        return function(**arguments), pullback
+
+
+def library_of(value: Any) -> NumPy | None:
+    """None for anything that is not an array."""
+    if isinstance(value, np.ndarray | np.generic):
+        return NumPy()
+    if "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor):
+        return Torch(value.device)
+    if "jax" in sys.modules and isinstance(value, sys.modules["jax"].Array):
+        return Jax()
+    return None
+
+
+def fetch(value: Any, name: str = "the result") -> NDArray:
+    """An array of any library, or a number, as a NumPy array. It may share the value's memory."""
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(value, torch.Tensor):
+        tensor = value.detach().to_dense().cpu().resolve_neg()
+        if tensor.dtype is torch.bfloat16:
+            return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+        return tensor.numpy()
+    if not isinstance(value, float | int) and not hasattr(value, "__array__"):
+        raise TypeError(f"{name} is a {type_name(value)}; expected an array")
+    return np.asarray(value)
+
+
+def named_gradients(result: Any, names: Sequence[str]) -> dict[str, Any]:
+    """What a user's backward returned: gradients by name ("q" or "dq"), or in the order of `names`."""
+    if hasattr(result, "_asdict"):
+        result = result._asdict()
+    if not isinstance(result, Mapping):
+        result = result if isinstance(result, tuple | list) else [result]
+        if len(result) < len(names):
+            raise ValueError(f"backward returned {len(result)} of the gradients of {', '.join(names)}")
+        return dict(zip(names, result, strict=False))
+    return {key[1:] if key not in names and key[0] == "d" and key[1:] in names else key: x for key, x in result.items()}
