@@ -4,13 +4,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from attngrad.api import attention
-from attngrad.explicit import Saved, attention_backward, attention_forward
+from attngrad.explicit import Saved, attention_backward, attention_forward, attention_jvp
 from attngrad.problem import Gradients
 
 if TYPE_CHECKING:
     from attngrad import reference
 
-__all__ = ["Gradients", "Saved", "attention", "attention_backward", "attention_forward", "reference"]
+__all__ = ["Gradients", "Saved", "attention", "attention_backward", "attention_forward", "attention_jvp", "reference"]
 
 _SUBMODULES = {"check", "jax", "memory", "nn", "reference", "torch", "transformers"}
 _CHECKERS = {"check_attention", "check_gradients", "numeric_gradient"}

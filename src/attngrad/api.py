@@ -33,7 +33,8 @@ def attention(
         alibi: slopes (Hq,); subtracts slope * abs(position - key).
         sinks: (Hq,), one more score a head, which joins the softmax's sum and has no value.
         dropout: the share of the weights to drop.
-        seed: with (batch entry, head, query, key), all that the dropout pattern depends on.
+        seed: with (batch entry, head, query, key), all that the dropout pattern depends on. JAX needs one, and
+            also takes a random key.
         return_lse: return (out, lse), where lse (..., Hq, Lq) is the natural log of each row's sum of exp(score).
         backend: "cpu", "triton" or "reference"; by default the fused one for the arrays' device.
     """
@@ -44,4 +45,9 @@ def attention(
         return attend(q, k, v, return_lse, backend, options)
     if isinstance(q, np.ndarray):
         return explicit.attend(q, k, v, return_lse, backend, options)
+    jax = sys.modules.get("jax")
+    if jax is not None and isinstance(q, jax.Array):
+        from attngrad.jax import adapter
+
+        return adapter.attend(q, k, v, return_lse, backend, options)
     raise TypeError(f"q is a {type_name(q)}; expected a NumPy, PyTorch or JAX array")

@@ -3,9 +3,12 @@
 from dataclasses import dataclass
 from typing import Any, Unpack
 
+import numpy as np
+
 from attngrad import backends
 from attngrad.arguments import NUMPY, Options, check_like, flag, prepare, type_name
-from attngrad.layout import empty_forward, empty_gradients
+from attngrad.layout import NUMPY_ALLOCATOR, empty_forward, empty_gradients
+from attngrad.passes import TANGENT, Call
 from attngrad.problem import Array, Forward, Gradients, Problem
 
 
@@ -81,6 +84,48 @@ def attention_backward(dout: Array, saved: Saved, *, dlse: Array | None = None) 
         None if grads.bias is None else grads.bias.reshape(saved.bias_shape),
         None if grads.sinks is None else grads.sinks.reshape(-1),
     )
+
+
+def attention_jvp(
+    q: Array,
+    k: Array,
+    v: Array,
+    tq: Array | None = None,
+    tk: Array | None = None,
+    tv: Array | None = None,
+    *,
+    tbias: Array | None = None,
+    tsinks: Array | None = None,
+    return_lse: bool = False,
+    backend: str | None = None,
+    **options: Unpack[Options],
+) -> tuple[Any, Any]:
+    """Forward mode: what `attngrad.attention` returns, and the rate at which it changes as the inputs move.
+
+    `tq` is the direction in which q moves, and so on. Each has its input's shape; an input without one stays still.
+    With `return_lse` the result is `((out, lse), (tout, tlse))`.
+    """
+    problem = prepare(NUMPY, q, k, v, **options)
+    inputs = q, k, v, options.get("bias"), options.get("sinks")
+    tangents = list(map(_tangent, Gradients._fields, (tq, tk, tv, tbias, tsinks), inputs, problem[1:]))
+    call = Call(backends.host_name(backend), problem.settings, True, flag("return_lse", return_lse))
+    results = empty_forward(problem, call.for_backward, call.with_lse)
+    backends.load(call.backend).forward(problem, results)
+    tout, tlse = moved = TANGENT.empty(call, problem, NUMPY_ALLOCATOR)
+    wide_out = results.out if results.wide_out is None else results.wide_out
+    TANGENT.fill(call.backend, problem, (wide_out, results.statistics, *tangents), moved)
+    plain = q.ndim == 2
+    return as_returned(results, plain), as_returned(Forward(tout, None, None, tlse if return_lse else None), plain)
+
+
+def _tangent(name: str, tangent: Array | None, given: Array | None, prepared: Array) -> Array | None:
+    """A checked tangent, with the axes that its input has in the problem."""
+    if tangent is None:
+        return None
+    if given is None:
+        raise ValueError(f"t{name} is given but {name} is not; pass the {name} that it is a tangent of")
+    check_like(f"t{name}", tangent, np.shape(given), name)
+    return tangent.reshape(prepared.shape)
 
 
 def as_returned(results: Forward, plain_tables: bool) -> Any:

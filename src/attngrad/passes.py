@@ -21,13 +21,15 @@ Arrays = Sequence[Array | None]
 
 PROBLEM_ARRAYS = Problem._fields[1:]
 DIFFERENTIABLE = len(Gradients._fields)  # the first arrays of a problem
-BIAS = PROBLEM_ARRAYS.index("bias")
+BIAS, ALIBI = PROBLEM_ARRAYS.index("bias"), PROBLEM_ARRAYS.index("alibi")
 _SAVED, _UPSTREAM = ("wide_out", "statistics"), ("dout", "dlse")
 _TANGENTS = tuple(f"t{name}" for name in Tangents._fields)
 _GRADIENTS = tuple(f"d{name}" for name in Gradients._fields)
 # Every pass but the forward one begins with this many inputs: the problem's arrays and the two that were saved.
 POINT = len(PROBLEM_ARRAYS) + len(_SAVED)
+DIRECTION = POINT + len(_UPSTREAM)  # where the tangents begin among a curvature's inputs
 
+CONSTANT_SLOPES = "alibi requires a gradient, but slopes are constants; detach them, or learn them as a bias"
 NO_THIRD_ORDER = "attngrad has first and second derivatives of attention, but no third"
 NO_FORWARD_OVER_FORWARD = (
     "attngrad has no forward-mode derivative of a forward-mode derivative of attention; "

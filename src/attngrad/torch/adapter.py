@@ -10,8 +10,9 @@ from torch import Tensor
 from attngrad import backends
 from attngrad.arguments import Framework, Options, flag, prepare, type_name
 from attngrad.explicit import as_returned
+from attngrad.passes import CONSTANT_SLOPES
 from attngrad.problem import Forward, Problem
-from attngrad.torch.function import CONSTANT_SLOPES, attention
+from attngrad.torch.function import attention
 
 _DEVICE_BACKENDS = {"cpu": "cpu", "cuda": "triton", "meta": "cpu"}  # on "meta" nothing runs
 # Those that are installed. A drop-in passes calls on other devices to PyTorch.

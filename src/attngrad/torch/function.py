@@ -12,15 +12,17 @@ from torch._C import _are_functorch_transforms_active, _dispatch_isTensorSubclas
 from torch.autograd import forward_ad
 
 from attngrad.passes import (
+    ALIBI,
     BACKWARD,
     BIAS,
+    CONSTANT_SLOPES,
     CURVATURE,
     DIFFERENTIABLE,
+    DIRECTION,
     FORWARD,
     NO_FORWARD_OVER_FORWARD,
     NO_THIRD_ORDER,
     POINT,
-    PROBLEM_ARRAYS,
     TANGENT,
     Arrays,
     Call,
@@ -29,10 +31,6 @@ from attngrad.passes import (
 )
 from attngrad.problem import Problem
 from attngrad.torch import operators, passes
-
-_ALIBI = PROBLEM_ARRAYS.index("alibi")
-_DIRECTION = POINT + 2  # where a curvature's tangents begin, after dout and dlse
-CONSTANT_SLOPES = "alibi requires a gradient, but slopes are constants; detach them, or learn them as a bias"
 
 
 def attention(backend: str, with_lse: bool, problem: Problem) -> Arrays:
@@ -113,14 +111,14 @@ class Attention(_PassFunction):
 
     @staticmethod
     def backward(ctx: Any, *doutputs: Tensor | None) -> tuple[Tensor | None, ...]:
-        if ctx.needs_input_grad[1 + _ALIBI]:  # a transform hid this from the adapter's check
+        if ctx.needs_input_grad[1 + ALIBI]:  # a transform hid this from the adapter's check
             raise ValueError(CONSTANT_SLOPES)
         dout, _, _, dlse = doutputs
         return _gradients(ctx, _backward(_wanting_bias(ctx, BIAS), ctx.saved_tensors, dout, dlse))
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        if tangents[_ALIBI] is not None:
+        if tangents[ALIBI] is not None:
             raise ValueError(CONSTANT_SLOPES)
         tout, tlse = Tangent.run(ctx.call, (*_as_point(ctx.saved_tensors), *tangents[:DIFFERENTIABLE]))
         return tout, None, None, tlse if ctx.call.with_lse else None
@@ -177,16 +175,16 @@ class Curvature(_PassFunction):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
-        _save(ctx, inputs[0], inputs[1 : 1 + _DIRECTION])
+        _save(ctx, inputs[0], inputs[1 : 1 + DIRECTION])
 
     @staticmethod
     def backward(ctx: Any, *direction: Tensor | None) -> tuple[Tensor | None, ...]:
-        results = _curvature(_wanting_bias(ctx, _DIRECTION + BIAS), ctx.saved_tensors, direction)
+        results = _curvature(_wanting_bias(ctx, DIRECTION + BIAS), ctx.saved_tensors, direction)
         return _gradients(ctx, (), (None, None, *results))
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        return tuple(_curvature(ctx.call, ctx.saved_tensors, tangents[_DIRECTION:-1]))
+        return tuple(_curvature(ctx.call, ctx.saved_tensors, tangents[DIRECTION:-1]))
 
 
 class ThirdOrder(torch.autograd.Function):

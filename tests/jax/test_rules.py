@@ -1,0 +1,123 @@
+"""JAX's transformations, against finite differences and against loops."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import attngrad
+
+OPTIONS = {
+    "window": (1, 2),
+    "q_offset": 1,
+    "softcap": 0.7,
+    "alibi": np.array([0.5, 0.1, 0.2, 0.0]),
+    "key_mask": np.array([True, False, True, True, True]),
+    "dropout": 0.3,
+    "seed": 2**40 + 5,
+}
+
+
+@pytest.fixture(autouse=True)
+def in_float64():
+    with jax.enable_x64(True):
+        yield
+
+
+def inputs(seed=0, batch=(), dtype=np.float64):
+    rng = np.random.default_rng(seed)
+    shapes = (4, 3, 2), (2, 5, 2), (2, 5, 3), (3, 5), (4,)
+    return tuple(jnp.asarray(rng.standard_normal((*batch, *shape)).astype(dtype)) for shape in shapes)
+
+
+def attend(x):
+    q, k, v, bias, sinks = x
+    return attngrad.attention(q, k, v, bias=bias, sinks=sinks, return_lse=True, **OPTIONS)
+
+
+def loss(x):
+    out, lse = attend(x)
+    return jnp.sin(out).sum() + jnp.cos(lse).sum()
+
+
+gradient = jax.jit(jax.grad(loss))
+
+
+def central_difference(function, point, direction, step=1e-6):
+    ahead, behind = (function(jax.tree.map(lambda x, u, h=h: x + h * u, point, direction)) for h in (step, -step))
+    return jax.tree.map(lambda a, b: (a - b) / (2 * step), ahead, behind)
+
+
+def dot(first, second):
+    return sum((a * b).sum() for a, b in zip(first, second, strict=True))
+
+
+def assert_close(actual, expected, tolerance=1e-7):
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, tolerance, tolerance), tuple(actual), tuple(expected))
+
+
+def test_forward_and_reverse_mode():
+    point, direction = inputs(), inputs(1)
+    assert_close(jax.jvp(attend, (point,), (direction,))[1], central_difference(attend, point, direction))
+    assert_close([dot(gradient(point), direction)], [central_difference(loss, point, direction)])
+    assert_close(jax.grad(jax.checkpoint(loss))(point), gradient(point), 1e-12)
+    with jax.disable_jit():
+        assert_close(gradient(point), jax.grad(loss)(point), 1e-12)
+
+
+HESSIAN_PRODUCTS = {
+    "forward over reverse": lambda x, u: jax.jvp(gradient, (x,), (u,))[1],
+    "reverse over forward": lambda x, u: jax.grad(lambda x: jax.jvp(loss, (x,), (u,))[1])(x),
+    "reverse over reverse": lambda x, u: jax.grad(lambda x: dot(gradient(x), u))(x),
+    "linear in the direction": lambda x, u: jax.grad(lambda w: dot(jax.jvp(gradient, (x,), (w,))[1], u))(x),
+}
+
+
+@pytest.mark.parametrize("route", HESSIAN_PRODUCTS)
+def test_hessian_vector_products(route):
+    point, direction, product = inputs(), inputs(1), jax.jit(HESSIAN_PRODUCTS[route])
+    expected = central_difference(gradient, point, direction)
+    assert_close(product(point, direction), expected)
+    narrow = product(*jax.tree.map(lambda x: x.astype(jnp.bfloat16), (point, direction)))
+    for actual, exact in zip(narrow, expected, strict=True):
+        assert np.linalg.norm(actual - exact) < 8 * 2**-7 * np.linalg.norm(exact)
+
+
+def test_a_gradient_through_a_jvp_or_a_vjp_reaches_its_vector():
+    point, direction = inputs(), inputs(1)
+    upstream, moved = jax.jvp(attend, (point,), (direction,))
+    pull_back = jax.vjp(attend, point)[1]
+    assert_close(jax.grad(lambda w: dot(pull_back(w)[0], direction))(upstream), moved)
+    through_jvp = jax.grad(lambda u: dot(jax.jvp(attend, (point,), (u,))[1], upstream))
+    assert_close(through_jvp(direction), pull_back(upstream)[0])
+
+
+def test_unsupported_derivatives_raise():
+    point = inputs()
+    with pytest.raises(NotImplementedError, match="forward-mode derivative of a forward-mode"):
+        jax.jit(jax.jacfwd(jax.jacfwd(loss)))(point)
+    for route in "forward over reverse", "reverse over forward", "reverse over reverse":
+        with pytest.raises(NotImplementedError, match="no third"):
+            jax.eval_shape(jax.jacrev(HESSIAN_PRODUCTS[route]), point, point)
+    with pytest.raises(ValueError, match="alibi"):
+        jax.jacrev(lambda slopes: attngrad.attention(*point[:3], alibi=slopes, q_offset=0))(point[4])
+
+
+@pytest.mark.parametrize("axes", [(0, None, None, None, None), (None, 2, None, 1, 0)])
+def test_vmap_equals_a_loop_inside_and_outside_grad(axes):
+    many = jax.tree.map(np.asarray, inputs(batch=(6,)))
+    mapped = tuple(x[0] if axis is None else np.moveaxis(x, 0, axis) for x, axis in zip(many, axes, strict=True))
+    entries = [tuple(x[0 if axis is None else i] for x, axis in zip(many, axes, strict=True)) for i in range(6)]
+    looped = [np.stack(grads) for grads in zip(*map(gradient, entries), strict=True)]
+    assert_close(jax.vmap(gradient, (axes,))(mapped), looped, 1e-12)
+    summed = [x.sum(0) if axis is None else np.moveaxis(x, 0, axis) for x, axis in zip(looped, axes, strict=True)]
+    assert_close(jax.jit(jax.grad(lambda x: jax.vmap(loss, (axes,))(x).sum()))(mapped), summed, 1e-12)
+
+
+def test_hessians_by_nested_maps():
+    point, direction = inputs(), inputs(1)
+    expected = central_difference(gradient, point, direction)
+    for hessian in jax.hessian(loss), jax.jacrev(jax.jacfwd(loss)):
+        rows = jax.tree.map(np.asarray, jax.jit(hessian)(point))
+        products = [sum(np.tensordot(h, u, u.ndim) for h, u in zip(row, direction, strict=True)) for row in rows]
+        assert_close(products, expected)
