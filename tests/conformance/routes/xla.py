@@ -1,0 +1,27 @@
+"""The CPU back end through JAX. Each shape costs a compile, so it takes a small share of the cases."""
+
+import jax
+import numpy as np
+
+import attngrad
+from tests.conformance.route import Route
+
+
+def through_jax(q, k, v, dout, dlse, options):
+    learned = {"q": q, "k": k, "v": v} | {name: options[name] for name in ("bias", "sinks") if name in options}
+
+    @jax.jit
+    def run(learned, dout, dlse):
+        def attend(learned):
+            return attngrad.attention(**options | learned, return_lse=dlse is not None)
+
+        out, pull_back = jax.vjp(attend, learned)
+        (grads,) = pull_back(dout if dlse is None else (dout, dlse))
+        results = {"out": out} if dlse is None else {"out": out[0], "lse": out[1]}
+        return results | {f"d{name}": grad for name, grad in grads.items()}
+
+    with jax.enable_x64(any(array.itemsize == 8 for array in learned.values())):
+        return jax.tree.map(np.asarray, run(learned, dout, dlse))
+
+
+ROUTES = [Route("cpu-jax", through_jax, dtypes=("float32", "bfloat16"), share=0.15, max_scores=2e6)]
