@@ -101,7 +101,7 @@ def compile_call(architecture, dtype, head_size, variant, heads=4, length=256):
     dtype = getattr(torch, dtype)
     q, k, v = (torch.zeros(2, heads, length, head_size, dtype=dtype, requires_grad=True) for _ in range(3))
     with (
-        mock.patch.object(launch, "architecture", lambda device: architecture),
+        mock.patch.object(launch, "architecture", return_value=architecture),
         mock.patch.object(launch, "_start", start),
         mock.patch.object(passes, "_on_device", nullcontext),
     ):

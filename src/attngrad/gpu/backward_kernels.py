@@ -208,7 +208,8 @@ def bias_gradients(
     dbias_sum = tl.zeros([size, step], tl.float32)
 
     for sharer in range(sharers):
-        shared_batch, batch = unravel(sharer // shared_heads, shared_shape), ()
+        shared_batch = unravel(sharer // shared_heads, shared_shape)
+        batch: tl.tuple = ()
         for axis in tl.static_range(len(shape)):
             batch += (own_batch[axis] + shared_batch[axis],)
         head = own_head + sharer % shared_heads

@@ -1,7 +1,7 @@
 """A call as the kernels take it. Triton compiles a copy of a kernel for each set of fields that are None.
 
-To Triton an integer that is 1 is a constant. Each tuple ends with one, `end`, because Triton 3.6 records an inner
-tuple's constants only on meeting a later constant in the outer tuple, and otherwise takes them for None in loops.
+Each tuple ends with a constant (to Triton, any integer that is 1 is one). Triton 3.6 records an inner tuple's
+constants only on meeting a later constant in the outer tuple, and otherwise takes them for None in loops.
 """
 
 from typing import Any, NamedTuple
@@ -13,16 +13,18 @@ from torch import Tensor
 from attngrad import dropout
 from attngrad.problem import Problem
 
+_INT32, _INT64 = tl.constexpr(tl.int32), tl.constexpr(tl.int64)
+
 
 class Table(NamedTuple):
-    """A tensor as one matrix for each batch entry and head. The other fields are strides, 0 where it broadcasts."""
+    """A tensor as one matrix for each batch entry and head. A stride is 0 where it broadcasts."""
 
     pointer: Any
     batch: tuple[int, ...]
     head: int
     row: int
     column: int
-    end: int = 1
+    index_type: tl.constexpr  # wide enough for an offset within one matrix
 
 
 class Side(NamedTuple):
@@ -73,11 +75,13 @@ def table(tensor: Tensor | None, axes: str = "hrc") -> Any:
     """`axes` names those that follow the batch axes, out of head, row and column."""
     if tensor is None:
         return None
-    strides = [stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+    tensor, shape = tensor.resolve_neg(), tensor.shape
+    strides = [stride if size > 1 else 0 for size, stride in zip(shape, tensor.stride(), strict=True)]
     column = strides.pop() if "c" in axes else 0
     row = strides.pop() if "r" in axes else 0
     head = strides.pop() if "h" in axes else 0
-    return Table(tensor.resolve_neg(), tuple(strides) or (0,), head, row, column)
+    extent = column * shape[-1] + (row and row * shape[-2 if "c" in axes else -1])
+    return Table(tensor, tuple(strides) or (0,), head, row, column, _INT32 if extent < 2**31 else _INT64)
 
 
 def describe(problem: Problem, words: tuple[Tensor, Tensor] | None) -> Call:

@@ -24,8 +24,8 @@ def backward(
     problem: Problem, wide_out: Tensor, statistics: Tensor, dout: Tensor, dlse: Tensor | None, grads: Gradients
 ) -> None:
     arrays = _empty(grads)
-    saved = map(_fetch, (wide_out, statistics, dout, dlse))
-    backends.load("cpu").backward(_problem(problem), *saved, Gradients(*arrays))
+    wide_out, statistics, dout, dlse = map(_fetch, (wide_out, statistics, dout, dlse))
+    backends.load("cpu").backward(_problem(problem), wide_out, statistics, dout, dlse, Gradients(*arrays))
     _send(grads, arrays)
 
 

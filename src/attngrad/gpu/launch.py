@@ -79,7 +79,9 @@ def _with_dropout(problem: Problem) -> Call:
     seeds = table(seed[(..., *[None] * (len(batch) - seed.ndim))], "")
     programs = math.prod(batch) * heads * _blocks(max(queries, keys), _HASH_BLOCK)
     entries = math.prod(batch[seed.ndim :])
-    _start(hash_tokens, programs, call, seeds, entries, settings.query_start, settings.key_start, _HASH_BLOCK)
+    _start(
+        hash_tokens, programs, call, call.dropout, seeds, entries, settings.query_start, settings.key_start, _HASH_BLOCK
+    )
     return call
 
 

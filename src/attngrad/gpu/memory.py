@@ -1,4 +1,4 @@
-"""Reading and writing tables. Every offset is 64-bit."""
+"""Reading and writing tables. Offsets are 64-bit, except within a matrix that is small enough."""
 
 import triton
 import triton.language as tl
@@ -10,7 +10,7 @@ from attngrad.gpu.call import Table
 @triton.jit
 def unravel(flat: tl.tensor, shape: tl.tuple) -> tl.tuple:
     """The index along each axis of the entry with this number."""
-    index = ()
+    index: tl.tuple = ()
     for axis in tl.static_range(len(shape) - 1, 0, -1):
         index = (flat % shape[axis],) + index  # noqa: RUF005 (Triton has no unpacking)
         flat = flat // shape[axis]
@@ -36,7 +36,7 @@ def matrix_start(table: Table, batch: tl.tuple, head: tl.tensor) -> tl.tensor:
 @triton.jit
 def address(table: Table, batch: tl.tuple, head: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tensor:
     start = matrix_start(table, batch, head)
-    return start + tl.cast(row, tl.int64) * table.row + tl.cast(column, tl.int64) * table.column
+    return start + (tl.cast(row, table.index_type) * table.row + tl.cast(column, table.index_type) * table.column)
 
 
 @triton.constexpr_function

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from attngrad import dropout
-from attngrad.gpu.call import Call, Table
+from attngrad.gpu.call import Call, Dropout, Table
 from attngrad.gpu.memory import address, matrix_start, program_place
 
 INCREMENT = tl.constexpr(int(dropout.INCREMENT))
@@ -22,9 +22,15 @@ def absorb(state: tl.tensor, number: tl.tensor) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["entries", "query_start", "key_start"])
 def hash_tokens(
-    call: Call, seed: Table, entries: tl.tensor, query_start: tl.tensor, key_start: tl.tensor, size: tl.constexpr
+    call: Call,
+    words: Dropout,
+    seed: Table,
+    entries: tl.tensor,
+    query_start: tl.tensor,
+    key_start: tl.tensor,
+    size: tl.constexpr,
 ) -> None:
-    """Fills the call's words. Each seed serves `entries` batch entries."""
+    """Fills the call's `words`. Each seed serves `entries` batch entries."""
     length = tl.maximum(call.queries.length, call.keys.length)
     batch, head, block = program_place(call.batch_shape, call.heads, length, size)
     matrix = tl.program_id(0) // tl.cdiv(length, size)
@@ -34,11 +40,11 @@ def hash_tokens(
     stream = absorb(absorb(zero, tl.load(matrix_start(seed, batch, 0))), matrix // call.heads % entries)
     row = absorb(absorb(stream, head), token.to(tl.int64) + query_start)
     inside = token < call.queries.length
-    tl.store(address(call.dropout.query_words, batch, head, token, 0), row.to(tl.uint32), inside)
-    tl.store(address(call.dropout.query_words, batch, head, token, 1), (row >> 32).to(tl.uint32), inside)
+    tl.store(address(words.query_words, batch, head, token, 0), row.to(tl.uint32), inside)
+    tl.store(address(words.query_words, batch, head, token, 1), (row >> 32).to(tl.uint32), inside)
     if matrix == 0:
         word = absorb(zero, token.to(tl.int64) + key_start).to(tl.uint32)
-        tl.store(address(call.dropout.key_words, batch, 0, token, 0), word, token < call.keys.length)
+        tl.store(address(words.key_words, batch, 0, token, 0), word, token < call.keys.length)
 
 
 @triton.jit

@@ -49,12 +49,15 @@ def position(side: Side, batch: tl.tuple, token: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def visibility(call: Call, batch: tl.tuple, head: tl.tensor, query: tl.tensor, key: tl.tensor) -> tl.tensor:
-    visible = (query < call.queries.length) & is_real(call.keys, batch, key)
-    ahead = key - position(call.queries, batch, query)
-    if call.queries.before is not None:
-        visible &= ahead >= -call.queries.before
+    # Bounds for each query leave one comparison a score. They are written so that nothing passes 2³¹.
+    place, last = position(call.queries, batch, query), call.keys.length - 1
     if call.queries.after is not None:
-        visible &= ahead <= call.queries.after
+        last = place + tl.minimum(last - place, call.queries.after)
+    visible = key <= tl.where(query < call.queries.length, last, -1)
+    if call.queries.before is not None:
+        visible &= key >= place - tl.minimum(place, call.queries.before)
+    if call.keys.real is not None:
+        visible &= is_real(call.keys, batch, key)
     if call.keys.ids is not None:
         query_ids = per_token(call.queries.ids, call.queries, batch, query)
         visible &= query_ids == per_token(call.keys.ids, call.keys, batch, key)
