@@ -1,0 +1,100 @@
+"""Finds the documents of a packed batch. Results are pairs of ids, (B, Lq) and (B, Lk)."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from attngrad.torch.lengths import readable, sequence_ids
+
+Ids = tuple[Tensor, Tensor]
+
+
+class Packing(NamedTuple):
+    """The arguments by which transformers marks documents, the most explicit first."""
+
+    cu_seq_lens_q: Tensor | None = None
+    cu_seq_lens_k: Tensor | None = None
+    seq_idx: Tensor | None = None
+    position_ids: Tensor | None = None
+
+
+class Tokens(NamedTuple):
+    """The queries and keys of one attention call."""
+
+    batch: int
+    queries: int
+    keys: int
+    offset: int | Tensor  # of the first query among the keys, in self-attention
+    key_mask: Tensor | None
+    device: torch.device
+
+
+def find(packing: Packing, tokens: Tokens, causal: bool) -> Ids | None:
+    """None if each row is one document."""
+    if tokens.queries == 0 or tokens.keys == 0:
+        return None
+    if not causal and packing.cu_seq_lens_q is not None and packing.cu_seq_lens_k is not None:  # cross-attention too
+        return (
+            _from_lengths("cu_seq_lens_q", packing.cu_seq_lens_q, tokens, tokens.queries),
+            _from_lengths("cu_seq_lens_k", packing.cu_seq_lens_k, tokens, tokens.keys),
+        )
+    return _in_self_attention(packing, tokens) if causal or tokens.queries == tokens.keys else None
+
+
+def _changes(ids: Tensor) -> Tensor:
+    """True where an id differs from the one before it."""
+    return ids.diff(prepend=ids[:, :1]) != 0
+
+
+def _in_self_attention(packing: Packing, tokens: Tokens) -> Ids | None:
+    batch, queries, keys, offset, key_mask, device = tokens
+    positions, seq_idx = per_query(packing.position_ids, tokens), per_query(packing.seq_idx, tokens)
+    if positions is None and seq_idx is None and packing.cu_seq_lens_q is None:
+        return None
+    among_queries = torch.arange(keys, device=device) - offset
+    real = (
+        torch.ones((batch, keys), dtype=torch.bool, device=device) if key_mask is None else key_mask.expand(batch, -1)
+    )
+    real_queries = real[:, (torch.arange(queries, device=device) + offset).clamp(0, keys - 1)]
+
+    if packing.cu_seq_lens_q is not None:
+        starts = _changes(_from_lengths("cu_seq_lens_q", packing.cu_seq_lens_q, tokens, queries))
+    elif seq_idx is not None:
+        starts = _changes(seq_idx)
+    elif positions is not None and queries > 1:
+        starts = _restarts(positions, real_queries)
+    else:
+        starts = torch.zeros_like(real_queries)
+    query_ids = starts.cumsum(1)
+    key_ids = query_ids[:, among_queries.clamp(0, queries - 1)]
+    if positions is not None and keys > queries:
+        key_ids = key_ids.masked_fill(_earlier_documents(positions, real_queries, real & (among_queries < 0)), -1)
+    return None if readable(key_ids) and not key_ids.any() else (query_ids, key_ids)
+
+
+def _from_lengths(name: str, cumulative: Tensor, tokens: Tokens, length: int) -> Tensor:
+    """The lengths run on from one row to the next."""
+    return sequence_ids(name, cumulative, tokens.batch * length).view(tokens.batch, length).to(tokens.device)
+
+
+def per_query(ids: Tensor | None, tokens: Tokens) -> Tensor | None:
+    """(B, Lq), or None for ids of another kind, such as the coordinates of image patches."""
+    if not isinstance(ids, Tensor) or ids.ndim != 2 or ids.shape[1] != tokens.queries:
+        return None
+    return ids.to(tokens.device).expand(tokens.batch, -1) if ids.shape[0] == 1 or ids.shape[0] == tokens.batch else None
+
+
+def _restarts(positions: Tensor, real: Tensor) -> Tensor:
+    """A document begins where the position ids fall, or repeat their lowest value. Those of padding mean nothing."""
+    latest_real = torch.where(real, torch.arange(real.shape[1], device=real.device), -1).cummax(1).values
+    before = torch.nn.functional.pad(latest_real[:, :-1], (1, 0), value=-1)
+    previous = positions.gather(1, before.clamp(min=0))
+    lowest = torch.where(real, positions, positions.amax(1, keepdim=True)).amin(1, keepdim=True)
+    return real & (before >= 0) & ((positions < previous) | (positions == lowest))
+
+
+def _earlier_documents(positions: Tensor, real_queries: Tensor, cached: Tensor) -> Tensor:
+    """The cached keys that the first query must not see: at position p, it follows p tokens of its own document."""
+    position = positions.gather(1, real_queries.byte().argmax(1, keepdim=True))
+    return cached & (cached.sum(1, keepdim=True) - cached.cumsum(1) >= position)

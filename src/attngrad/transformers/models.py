@@ -1,0 +1,34 @@
+"""Finding out about a model's own code, and telling its user."""
+
+import inspect
+import sys
+import warnings
+from typing import Any
+
+import torch
+
+_warned: set[str] = set()
+
+
+def namespaces(kind: type) -> list[dict[str, Any]]:
+    """The global variables of the modules that define a class and its bases."""
+    return [vars(sys.modules[base.__module__]) for base in kind.__mro__ if base.__module__ in sys.modules]
+
+
+@torch.compiler.assume_constant_result
+def eager_ignores(layer: type, argument: str) -> bool:
+    """Whether a layer has an eager attention function, and that makes no use of a keyword argument."""
+    codes = [
+        inspect.unwrap(function).__code__
+        for namespace in namespaces(layer)
+        for name, function in namespace.items()
+        if name.endswith("eager_attention_forward") and inspect.isfunction(function)
+    ]
+    return bool(codes) and not any(argument in code.co_varnames or argument in code.co_consts for code in codes)
+
+
+@torch.compiler.assume_constant_result  # runs while tracing, where a warning would break the graph
+def warn_once(message: str) -> None:
+    if message not in _warned:
+        _warned.add(message)
+        warnings.warn(message, stacklevel=2)

@@ -1,0 +1,73 @@
+"""Packed batches, held to their documents run one at a time."""
+
+import pytest
+import torch
+from transformers import DataCollatorWithFlattening, DynamicCache, StaticCache
+
+from tests.transformers.tiny import VOCABULARY, assert_same, build, outputs, results, with_gradients
+
+LENGTHS = [5, 1, 8, 3]
+DOCUMENTS = torch.randint(3, VOCABULARY, (sum(LENGTHS),), generator=torch.Generator().manual_seed(0)).split(LENGTHS)
+DECODERS = ["gpt2", "gptj", "llama", "gemma2", "gpt_oss", "llama4_text"]
+
+
+def packed(documents=DOCUMENTS, **marks):
+    features = [{"input_ids": document.tolist()} for document in documents]
+    return {name: x for name, x in DataCollatorWithFlattening(**marks)(features).items() if name != "labels"}
+
+
+def one_at_a_time(name):
+    model = build(name, "eager")
+    return with_gradients(model, torch.cat([outputs(model, input_ids=x[None]) for x in DOCUMENTS], 1))
+
+
+@pytest.mark.usefixtures("no_tables")
+@pytest.mark.parametrize("use_cache", [False, True])
+@pytest.mark.parametrize("name", [*DECODERS, "bert"])
+def test_position_ids_keep_documents_apart(name, use_cache):
+    assert_same(results(build(name), **packed(), use_cache=use_cache), one_at_a_time(name))
+
+
+@pytest.mark.filterwarnings("ignore:.*not accelerated")
+@pytest.mark.parametrize("name", ["doge", "gpt_neo"])
+def test_in_models_that_read_the_table_too(name):
+    assert_same(results(build(name), **packed(), use_cache=True), one_at_a_time(name))
+
+
+@pytest.mark.usefixtures("no_tables")
+@pytest.mark.parametrize("marks", ["return_flash_attn_kwargs", "return_seq_idx"])
+@pytest.mark.parametrize("name", ["llama", "modernbert"])
+def test_other_marks_need_no_position_ids(name, marks):
+    """Rotary embeddings depend on distances alone."""
+    assert_same(results(build(name), **packed(return_position_ids=False, **{marks: True})), one_at_a_time(name))
+
+
+@pytest.mark.usefixtures("no_tables")
+@pytest.mark.parametrize("name", ["gpt2", "gemma2", "bert"])
+def test_rows_that_are_packed_and_padded(name):
+    rows = packed(DOCUMENTS[:2]), packed(DOCUMENTS[2:])
+    inputs = {
+        key: torch.nn.utils.rnn.pad_sequence([row[key][0] for row in rows], batch_first=True)
+        for key in ("input_ids", "position_ids")
+    }
+    ours = results(build(name), **inputs, attention_mask=(inputs["input_ids"] != 0).long())
+    assert_same(ours | {"out": ours["out"][None]}, one_at_a_time(name))
+
+
+@pytest.mark.usefixtures("no_tables")
+@pytest.mark.parametrize("static", [False, True])
+@pytest.mark.parametrize("name", ["gptj", "llama", "gemma2", "llama4_text"])
+@torch.no_grad()
+def test_documents_stay_apart_in_the_cache(name, static):
+    model, inputs = build(name), packed()
+    cache = StaticCache(model.config, max_cache_len=20) if static else DynamicCache(config=model.config)
+    pieces = zip(*(inputs[key].split([6, 2, 1, 4, 2, 1, 1], 1) for key in ("input_ids", "position_ids")), strict=True)
+    ours = [model(ids, position_ids=positions, cache=cache).logits for ids, positions in pieces]
+    eager = build(name, "eager")
+    assert_same({"out": torch.cat(ours, 1)}, {"out": torch.cat([eager(x[None]).logits for x in DOCUMENTS], 1)})
+
+
+def test_lengths_that_are_not_cumulative_are_refused():
+    lengths = torch.tensor(LENGTHS)
+    with pytest.raises(ValueError, match="cu_seq_lens_q"):
+        build("llama")(packed()["input_ids"], cu_seq_lens_q=lengths, cu_seq_lens_k=lengths)
