@@ -1,0 +1,15 @@
+export const all = (selector, root = document) => [...root.querySelectorAll(selector)];
+
+export const byId = (id) => document.getElementById(id);
+
+// Strings among the children become text nodes: nothing in the lab is ever parsed as markup.
+function filled(node, attributes, children) {
+  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
+  node.append(...children);
+  return node;
+}
+
+export const html = (tag, attributes = {}, ...children) => filled(document.createElement(tag), attributes, children);
+
+export const svg = (tag, attributes = {}, ...children) =>
+  filled(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
