@@ -10,7 +10,7 @@ from flask.typing import ResponseReturnValue
 
 from attngrad.lab.form import Form, FormError
 
-PAGES = ("softmax", "head")
+PAGES = ("softmax", "head", "heads", "memory")
 MAX_REQUEST_BYTES = 1_000_000
 
 
@@ -38,7 +38,10 @@ def create_app() -> Flask:
 
     @app.post(f"/api/{any_page}")
     def compute(page: str) -> ResponseReturnValue:
-        fields = request.get_json()
+        try:
+            fields = request.get_json()
+        except RecursionError:
+            fields = None
         if not isinstance(fields, dict):
             abort(400, "Expected a JSON object of the page's fields.")
         try:

@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -28,8 +29,6 @@ class FormError(ValueError):
 
 def parse_number(text: str, may_hide: bool = False) -> float:
     """A decimal, a fraction or a logarithm: -0.5, 1/3, ln 2. With `may_hide`, also -inf."""
-    if len(text) > MAX_CHARACTERS:
-        raise ValueError(f"That is too long: use at most {MAX_CHARACTERS} characters.")
     match = _NUMBER.fullmatch(text.strip().lower().replace("−", "-"))
     if match is None:
         problem = f"“{text}” is not a number." if text.strip() else "This is empty."
@@ -85,6 +84,10 @@ class Form:
         self.refuse(field, f"Use a whole number from {lowest:,} to {highest:,}.")
         return lowest
 
+    def parsed(self, field: str, parse: Callable[[str], Any]) -> Any:
+        """What `parse` makes of the text; the ValueError that it raises is the message."""
+        return self._parse(self._fields.get(field), parse, field)
+
     def table(self, field: str, rows: int, columns: int, may_hide: bool = False) -> NDArray:
         """Cells that were never typed are 0, and those outside the shape are left for when it grows again."""
         values, typed = np.zeros((rows, columns)), self._fields.get(field)
@@ -93,8 +96,14 @@ class Form:
             return values
         for i, row in enumerate(typed[:rows]):
             for j, text in enumerate(row[:columns]):
-                try:
-                    values[i, j] = parse_number(str(text), may_hide)
-                except ValueError as error:
-                    self.refuse(field, str(error), (i, j))
+                values[i, j] = self._parse(text, partial(parse_number, may_hide=may_hide), field, (i, j))
         return values
+
+    def _parse(self, typed: Any, parse: Callable[[str], Any], field: str, cell: tuple[int, int] | None = None) -> Any:
+        try:
+            if len(str(typed)) > MAX_CHARACTERS:
+                raise ValueError(f"That is too long: use at most {MAX_CHARACTERS} characters.")
+            return parse(str(typed))
+        except ValueError as error:
+            self.refuse(field, str(error), cell)
+            return 0

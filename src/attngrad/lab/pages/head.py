@@ -34,28 +34,37 @@ def compute(form: Form) -> dict[str, Any]:
     terms = add_head(sheet, steps, back, terms)
     from_output = (dO * steps.O).sum(axis=-1, keepdims=True)
     sheet.add("dO·O", from_output, (terms["dO"] * terms["O"]).sum(axis=-1, keepdims=True), largest(back.dA))
-    sheet.figures["gap between row terms"] = precise(largest(from_output[:, 0] - back.row_term), 2)
     return sheet.as_json(tiles=_add_tiles(sheet, steps, back, dO, terms, tile, position))
 
 
 def add_head(
-    sheet: Sheet, steps: ForwardSteps, back: BackwardSteps, inputs: dict[str, NDArray], suffix: str = ""
+    sheet: Sheet,
+    steps: ForwardSteps,
+    back: BackwardSteps,
+    inputs: dict[str, NDArray],
+    head: Any = ...,
+    suffix: str = "",
+    limits: dict[str, float] | None = None,
 ) -> dict[str, NDArray]:
-    """Show all that one head computes. Takes the terms of Q, K, V and dO, and returns those of every table."""
-    terms = dict(inputs)
+    """Show all that one head computes. Takes the terms of Q, K, V and dO, and returns those of every table.
 
-    def add(name: str, values: NDArray, working: NDArray, limit: float | None = None) -> NDArray:
-        terms[name] = sheet.add(name + suffix, values, working, limit)
+    Where the steps hold several heads, `head` is the index that picks one and `suffix` ends its tables' names.
+    """
+    terms = dict(inputs)
+    limits = {"A": 1, "dA·A": largest(back.dA)} | (limits or {})
+
+    def add(name: str, values: NDArray, working: NDArray) -> NDArray:
+        terms[name] = sheet.add(name + suffix, values[head], working, limits.get(name))
         return terms[name]
 
     Q, K, V, dO = (inputs[name] for name in ("Q", "K", "V", "dO"))
-    root, visible = _root_of_size(Q), steps.tables.visible
-    S = add("S", steps.S, np.where(visible, Q @ K.mT / root, "the causal mask hides this key"))
-    A = add("A", steps.A, softmax_working(S, visible), limit=1)
+    root, visible = _root_of_size(Q), steps.tables.visible[head]
+    S = add("S", steps.S, np.where(visible, Q @ K.mT / root, "hidden: this key comes after the query"))
+    A = add("A", steps.A, softmax_working(S, visible))
     add("O", steps.O, A @ V)
     add("dV", back.dV, A.mT @ dO)
     dA = add("dA", back.dA, np.where(visible.any(axis=-1, keepdims=True), dO @ V.mT, "this query sees no key"))
-    row_term = add("dA·A", back.row_term[..., None], (dA * A).sum(axis=-1, keepdims=True), largest(back.dA))
+    row_term = add("dA·A", back.row_term[..., None], (dA * A).sum(axis=-1, keepdims=True))
     dS = add("dS", back.dS, A * (dA - row_term))
     add("dQ", back.dQ, dS @ K / root)
     add("dK", back.dK, dS.mT @ Q / root)

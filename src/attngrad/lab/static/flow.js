@@ -2,8 +2,9 @@
 
 import { all, svg } from "./dom.js";
 
-const ARC_HEIGHT = 26;
-const ARROW_LENGTH = 8;
+const DETOUR = 16; // pixels between a wire and the nodes that it goes around
+const CORNER = 8;
+const ARROW = 8;
 
 export class Flow {
   #wires = [];
@@ -30,7 +31,7 @@ export class Flow {
     this.resizing.observe(root);
   }
 
-  /** Each wire is [from, to, route, kind]. Routes: "along" the flow, "across" it, or an arc "over" or "under" it. */
+  /** Each wire is [from, to, route, kind]. Routes: "along" the flow, "across" it, or "over" or "under" the nodes between. */
   connect(wires) {
     this.#wires = wires;
     for (const node of all("[data-node]", this.root)) this.resizing.observe(node);
@@ -57,53 +58,64 @@ export class Flow {
     // A narrow window turns the diagram on its side. Wires are routed as if it were wide, with x and y exchanged.
     const turned = getComputedStyle(this.root).getPropertyValue("--turned") === "1";
     const origin = this.root.getBoundingClientRect();
-    const box = (name) => {
-      const node = this.root.querySelector(`[data-node="${name}"]`);
-      if (!node?.offsetParent) return null;
+    const boxes = {};
+    for (const node of all("[data-node]:not([hidden])", this.root)) {
       const { left, right, top, bottom } = node.getBoundingClientRect();
       const spans = [span(left - origin.left, right - origin.left), span(top - origin.top, bottom - origin.top)];
-      return turned ? spans.reverse() : spans;
-    };
+      boxes[node.dataset.node] = turned ? spans.reverse() : spans;
+    }
     const drawn = this.#wires.flatMap(([from, to, route, kind]) => {
       const active = this.#partOf(to) === "makes" && this.#partOf(from) !== "idle";
-      const ends = [box(from), box(to)];
-      if (ends.includes(null) || (kind === "saved" && !active)) return [];
-      const points = ROUTES[route](...ends).map((point) => (turned ? point.reverse() : point));
-      return [wire(points, `${kind} ${active ? "active" : ""}`)];
+      if (!boxes[from] || !boxes[to] || (kind === "saved" && !active)) return [];
+      const points = ROUTES[route](boxes[from], boxes[to], Object.values(boxes));
+      const isDetour = route === "over" || route === "under";
+      return [wire(turned ? points.map(swap) : points, `${kind} ${active ? "active" : ""}`, isDetour)];
     });
     this.#canvas.replaceChildren(...drawn);
   }
 }
 
 const span = (start, end) => ({ start, end, middle: (start + end) / 2 });
+const swap = ([x, y]) => [y, x];
 
-// Each route takes two boxes, [x span, y span], and gives the four points of a Bézier curve.
+// A route takes boxes, each [x span, y span], and gives four points of which the last is the arrow's tip.
 function along([fromX, fromY], [toX, toY]) {
   const [start, end] = fromX.middle < toX.middle ? [fromX.end, toX.start] : [fromX.start, toX.end];
   const half = (start + end) / 2;
   return [[start, fromY.middle], [half, fromY.middle], [half, toY.middle], [end, toY.middle]];
 }
 
-function arc([fromX, fromY], [toX, toY], edge, height) {
-  const outermost = Math[height < 0 ? "min" : "max"](fromY[edge], toY[edge]) + 1.4 * height;
-  return [[fromX.middle, fromY[edge]], [fromX.middle, outermost], [toX.middle, outermost], [toX.middle, toY[edge]]];
+function around([fromX, fromY], [toX, toY], boxes, edge) {
+  const [left, right] = [fromX.middle, toX.middle].sort((a, b) => a - b);
+  const passed = boxes.filter(([x, y]) => x.end > left && x.start < right && y.start < fromY.end && y.end > fromY.start);
+  const edges = passed.map(([, y]) => y[edge]);
+  const level = edge === "start" ? Math.min(...edges) - DETOUR : Math.max(...edges) + DETOUR;
+  return [[fromX.middle, fromY[edge]], [fromX.middle, level], [toX.middle, level], [toX.middle, toY[edge]]];
 }
 
 const ROUTES = {
   along,
-  across: (from, to) => along(from.toReversed(), to.toReversed()).map((point) => point.reverse()),
-  over: (from, to) => arc(from, to, "start", -ARC_HEIGHT),
-  under: (from, to) => arc(from, to, "end", ARC_HEIGHT),
+  across: (from, to) => along(swap(from), swap(to)).map(swap),
+  over: (from, to, boxes) => around(from, to, boxes, "start"),
+  under: (from, to, boxes) => around(from, to, boxes, "end"),
 };
 
-function wire([start, first, second, tip], kind) {
-  const angle = Math.atan2(tip[1] - second[1], tip[0] - second[0]);
-  const end = [tip[0] - ARROW_LENGTH * Math.cos(angle), tip[1] - ARROW_LENGTH * Math.sin(angle)];
-  const turn = `translate(${end}) rotate(${(angle * 180) / Math.PI})`;
+function toward([x, y], [targetX, targetY], distance) {
+  const share = distance / (Math.hypot(targetX - x, targetY - y) || 1);
+  return [x + (targetX - x) * share, y + (targetY - y) * share];
+}
+
+function wire([start, first, second, tip], kind, isDetour) {
+  const end = toward(tip, second, ARROW);
+  const corner = (before, at, after) => `L${toward(at, before, CORNER)} Q${at} ${toward(at, after, CORNER)}`;
+  const course = isDetour
+    ? `${corner(start, first, second)} ${corner(first, second, tip)} L${end}`
+    : `C${first} ${second} ${end}`;
+  const degrees = (Math.atan2(tip[1] - end[1], tip[0] - end[0]) * 180) / Math.PI;
   return svg(
     "g",
     { class: `wire ${kind}` },
-    svg("path", { d: `M${start} C${first} ${second} ${end}` }),
-    svg("polygon", { points: `0,-4.5 ${ARROW_LENGTH - 1},0 0,4.5`, transform: turn }),
+    svg("path", { d: `M${start} ${course}` }),
+    svg("polygon", { points: `0,-4.5 ${ARROW - 1},0 0,4.5`, transform: `translate(${end}) rotate(${degrees})` }),
   );
 }

@@ -97,6 +97,10 @@ export class Lab {
       this.refreshWorking();
     }
     showFaults(answer.faults ?? []);
+    // Bad text that was left in a table when it shrank is not on screen to be corrected when the table grows back.
+    for (const { field, cell } of answer.faults ?? []) {
+      if (cell && !cellsAt(field, ...cell).length) this.setCell(field, ...cell, 0);
+    }
   }
 
   #showFields() {
@@ -125,7 +129,7 @@ function showText(input, value) {
 function showFaults(faults) {
   for (const input of all("[aria-invalid]")) input.ariaInvalid = null;
   for (const { field, cell } of faults) {
-    const inputs = cell ? cellsAt(field, ...cell).map((node) => node.firstChild) : document.getElementsByName(field);
+    const inputs = cell ? cellsAt(field, ...cell).flatMap((node) => all("input", node)) : all(`[name="${field}"]`);
     for (const input of inputs) input.ariaInvalid = "true";
   }
   for (const place of all("[data-fault]")) {

@@ -17,8 +17,9 @@ export function startQuestions(questions, setUp) {
     }
     card.querySelector("[data-try]").onclick = () => {
       setUp(question);
-      byId("bench").querySelector("button").focus({ preventScroll: true });
-      byId("bench").scrollIntoView();
+      const section = byId(question.section ?? "bench");
+      section.querySelector("button, select").focus({ preventScroll: true });
+      section.scrollIntoView();
     };
   });
 }

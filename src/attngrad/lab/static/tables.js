@@ -17,7 +17,7 @@ export function drawTable(grid, table) {
       if (showsText) cell.textContent = text;
       else if (!cell.firstChild) cell.ariaLabel = text;
       cell.dataset.sign = shade === null ? "hidden" : shade < 0 ? "negative" : "positive";
-      cell.style.setProperty("--shade", Math.abs(shade));
+      cell.style.setProperty("--shade", Math.abs(shade) ** 0.7); // so that small values still show their sign
     }),
   );
 }
