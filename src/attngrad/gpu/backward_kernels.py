@@ -112,11 +112,10 @@ def query_gradients(
         for turn in range(walk.masked_tiles if masked else walk.clear_tiles):
             keys = tile_tokens(walk, turn, masked, step)
             query, key = queries[:, None], keys[None, :]
-            visible = visibility(call, batch, head, query, key) if masked else None
-            if worth_computing(call, visible):
+            if not masked or worth_computing(call, batch, head, query, key):
                 k, v = load_keys(call, batch, head, keys, masked)
                 products, dkept = matmul(q, tl.trans(k), None, call.tf32), matmul(do, tl.trans(v), None, call.tf32)
-                scores, slope = score(call, batch, head, query, key, visible, products)
+                scores, slope = score(call, batch, head, query, key, masked, products)
                 _, dscores = softmax_backward(call, batch, head, query, key, rows, scores, dkept)
                 dq_sum = matmul(narrow(dscores * slope, k.dtype), k, dq_sum, call.tf32)
     dq_sum = tl.where(blind[:, None], 0.0, dq_sum * product_scale(call))
@@ -155,15 +154,14 @@ def key_gradients(
             for turn in range(walk.masked_tiles if masked else walk.clear_tiles):
                 queries = tile_tokens(walk, turn, masked, step)
                 query, key = queries[None, :], keys[:, None]
-                visible = visibility(call, batch, head, query, key) if masked else None
-                if worth_computing(call, visible):
+                if not masked or worth_computing(call, batch, head, query, key):
                     if call.bias is not None or (masked and spans is not None):
                         wanted = sees_something(call, terms, batch, head, queries)
                     else:  # a window alone leaves the queries that see nothing outside every span
                         wanted = (queries >= walk.begin) & (queries < walk.end) if masked else None
                     q, do = load_queries(call, dout, batch, head, queries, wanted)
                     products, dkept = matmul(k, tl.trans(q), None, call.tf32), matmul(v, tl.trans(do), None, call.tf32)
-                    scores, slope = score(call, batch, head, query, key, visible, products)
+                    scores, slope = score(call, batch, head, query, key, masked, products)
                     rows = load_row_terms(call, terms, batch, head, query)
                     weights, dscores = softmax_backward(call, batch, head, query, key, rows, scores, dkept)
                     kept = narrow(drop(call, batch, head, query, key, weights), do.dtype)
@@ -218,11 +216,10 @@ def bias_gradients(
             q, do = load_queries(call, dout, batch, head, queries, sees_something(call, terms, batch, head, queries))
             k, v = load_keys(call, batch, head, keys, True)
             products, dkept = matmul(q, tl.trans(k), None, call.tf32), matmul(do, tl.trans(v), None, call.tf32)
-            visible = visibility(call, batch, head, query, key)
-            scores, _ = score(call, batch, head, query, key, visible, products)
+            scores, _ = score(call, batch, head, query, key, True, products)
             rows = load_row_terms(call, terms, batch, head, query)
             _, dscores = softmax_backward(call, batch, head, query, key, rows, scores, dkept)
-            dbias_sum += tl.where(visible, dscores, 0.0)
+            dbias_sum += tl.where(visibility(call, batch, head, query, key), dscores, 0.0)
 
     inside = (query < call.queries.length) & (key < call.keys.length)
     tl.store(address(dbias, own_batch, own_head, query, key), narrow(dbias_sum, dbias.pointer.dtype.element_ty), inside)

@@ -7,7 +7,7 @@ from attngrad.gpu.arithmetic import LOWEST, exp, matmul, narrow
 from attngrad.gpu.call import Call, Table
 from attngrad.gpu.memory import address, load_rows, padded, program_place, store_rows
 from attngrad.gpu.pattern import drop, keep_factor
-from attngrad.gpu.scores import is_real, per_head, score, visibility, worth_computing
+from attngrad.gpu.scores import is_real, per_head, score, worth_computing
 from attngrad.gpu.spans import plan_walk, tile_tokens
 
 
@@ -49,10 +49,9 @@ def attend(
         for turn in range(walk.masked_tiles if masked else walk.clear_tiles):
             keys = tile_tokens(walk, turn, masked, step)
             query, key = queries[:, None], keys[None, :]
-            visible = visibility(call, batch, head, query, key) if masked else None
-            if worth_computing(call, visible):
+            if not masked or worth_computing(call, batch, head, query, key):
                 k, v = load_keys(call, batch, head, keys, masked)
-                scores, _ = score(call, batch, head, query, key, visible, matmul(q, tl.trans(k), None, call.tf32))
+                scores, _ = score(call, batch, head, query, key, masked, matmul(q, tl.trans(k), None, call.tf32))
                 new_largest = tl.maximum(largest, tl.max(scores, 1))
                 weights, shrink = exp(scores - new_largest[:, None]), exp(largest - new_largest)
                 largest, total = new_largest, tl.fma(total, shrink, tl.sum(weights, 1))

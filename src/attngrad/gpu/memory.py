@@ -36,7 +36,7 @@ def matrix_start(table: Table, batch: tl.tuple, head: tl.tensor) -> tl.tensor:
 @triton.jit
 def address(table: Table, batch: tl.tuple, head: tl.tensor, row: tl.tensor, column: tl.tensor) -> tl.tensor:
     start = matrix_start(table, batch, head)
-    return start + (tl.cast(row, table.index_type) * table.row + tl.cast(column, table.index_type) * table.column)
+    return start + tl.cast(column, table.index_type) * table.column + tl.cast(row, table.index_type) * table.row
 
 
 @triton.constexpr_function

@@ -67,9 +67,9 @@ def visibility(call: Call, batch: tl.tuple, head: tl.tensor, query: tl.tensor, k
 
 
 @triton.jit
-def worth_computing(call: Call, visible: tl.tensor | None) -> tl.tensor:
+def worth_computing(call: Call, batch: tl.tuple, head: tl.tensor, query: tl.tensor, key: tl.tensor) -> tl.tensor:
     """A mask may hide whole tiles inside a span. Other calls do without the branch, which stops loads running ahead."""
-    return True if visible is None or call.mask is None else tl.max(visible.to(tl.int32)) > 0
+    return True if call.mask is None else tl.max(visibility(call, batch, head, query, key).to(tl.int32)) > 0
 
 
 @triton.jit
@@ -79,10 +79,10 @@ def score(
     head: tl.tensor,
     query: tl.tensor,
     key: tl.tensor,
-    visible: tl.tensor | None,
+    masked: tl.constexpr,
     products: tl.tensor,
 ) -> tl.tuple:
-    """The scores of a tile of q·k, and the soft cap's derivative. `visible` is None if the whole tile is."""
+    """The scores of a tile of q·k, and the soft cap's derivative. Only a `masked` tile has hidden scores."""
     scores, slope = products * call.scale, 1.0
     if call.softcap is not None:
         squashed = tanh(scores, call.q.pointer.dtype.element_ty)
@@ -92,8 +92,8 @@ def score(
     if call.alibi is not None:
         distance = tl.abs(key - position(call.queries, batch, query)).to(tl.float32)
         scores = tl.fma(-per_head(call.alibi, batch, head), distance, scores)
-    if visible is not None:
-        scores = tl.where(visible, scores, float("-inf"))
+    if masked:
+        scores = tl.where(visibility(call, batch, head, query, key), scores, float("-inf"))
     return scores, slope
 
 
