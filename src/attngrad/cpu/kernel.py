@@ -1,0 +1,114 @@
+"""A kernel is a compiled function `body(plan, like)` that every thread runs, claiming tasks until none is left.
+
+`plan` is a NamedTuple of ints (addresses too) and floats, whose fields the body reads by name; `like` is a zero of the
+dtype to compute in.
+"""
+
+import ctypes
+import functools
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import numba
+import numpy as np
+
+from attngrad.cpu.compiler import compiled, entry_point, inlined
+from attngrad.cpu.host import LANES
+from attngrad.cpu.ir.lanes import Real
+from attngrad.cpu.ir.system import atomic_add, atomic_store, flush_subnormals, malloc, record_at, restore_mode
+from attngrad.cpu.ir.tile import Pointer, Tile, address_of, pointer_at, size_of, tile_of
+from attngrad.cpu.threads import parallel
+
+CACHE_LINE = 64
+# A launch's memory holds these words and then the plan. The counters are a cache line away from what is only read.
+_NEXT_TASK, _NEXT_THREAD, _OUT_OF_MEMORY, _EXTRA_WORDS = 0, 1, 2, 15
+_HEADER = 2 * CACHE_LINE
+
+_BODY: Any = None  # each variant of `_enter` has its own three
+_RECORD: Any = None
+_LIKE: Any = None
+
+
+def _enter(launch: int) -> None:
+    mode = flush_subnormals()
+    _BODY(record_at(launch + _HEADER, _RECORD), _LIKE)
+    restore_mode(mode)
+
+
+@functools.cache
+def _build(body: Any, plan_type: type, dtype: np.dtype) -> tuple[Any, str]:
+    codes = {name: "d" if kind is float else "q" for name, kind in plan_type.__annotations__.items()}
+    record = numba.from_dtype(np.dtype(list(codes.items()), align=True))
+    constants = {"_BODY": body, "_RECORD": record, "_LIKE": dtype.type(0)}
+    label = f"{dtype} {body.__name__}"
+    function = entry_point(_enter, numba.void(numba.int64), label, source=body.py_func, announce=True, **constants)
+    return function, "".join(codes.values())
+
+
+def launch(body: Any, plan: Any, dtype: np.dtype, threads: int, extra: Sequence[int] = ()) -> None:
+    """Run a kernel, compiling it at first. The caller keeps alive the arrays whose addresses it passes."""
+    function, codes = _build(body, type(plan), dtype)
+    words = _HEADER // 8 + len(codes)
+    memory = (ctypes.c_int64 * (words + len(extra)))()
+    address = ctypes.addressof(memory)
+    struct.pack_into(f"{codes}{len(extra)}q", memory, _HEADER, *plan, *extra)
+    memory[_EXTRA_WORDS] = address + 8 * words
+    parallel(function, address, threads)
+    if memory[_OUT_OF_MEMORY]:
+        raise MemoryError(f"the {body.__name__} kernel could not get {memory[_OUT_OF_MEMORY]:,} bytes for a thread")
+
+
+@inlined
+def claim_task(plan: Any) -> int:
+    """0, 1, 2 and so on, each to one thread."""
+    return atomic_add(address_of(plan) - _HEADER + 8 * _NEXT_TASK, 1)
+
+
+@inlined
+def claim_thread_number(plan: Any) -> int:
+    return atomic_add(address_of(plan) - _HEADER + 8 * _NEXT_THREAD, 1)
+
+
+@inlined
+def extra_words(plan: Any) -> Pointer:
+    """The `extra` of the launch."""
+    return pointer_at(pointer_at(address_of(plan) - _HEADER, np.int64(0))[_EXTRA_WORDS], np.int64(0))
+
+
+@inlined
+def round_up(count: int, multiple: int) -> int:
+    return (count + multiple - 1) // multiple * multiple
+
+
+@inlined
+def pitch_for(columns: int) -> int:
+    """Whole lanes, and never a large power of two, whose rows would all compete for a few sets of the cache."""
+    pitch = round_up(columns, LANES)
+    return pitch if pitch % 128 else pitch + LANES
+
+
+@inlined
+def take(cursor: Pointer, count: int, like: Real) -> Pointer:
+    """Carve numbers out of scratch memory, with room for lanes that start at the last of them."""
+    start = cursor[0]
+    cursor[0] += round_up((count + LANES) * size_of(like), CACHE_LINE)
+    return pointer_at(start, like)
+
+
+@compiled
+def take_tile(cursor: Pointer, rows: int, columns: int, like: Real) -> Tile:
+    """Carve a tile with whole lanes in both directions."""
+    pitch = pitch_for(columns)
+    return tile_of(take(cursor, round_up(rows, LANES) * pitch, like), pitch)
+
+
+@compiled
+def allocate(plan: Any, cursor: Pointer) -> int:
+    """Scratch is carved twice. After the first time, from a cursor at 0, this gets that much memory and points the
+    cursor at it. Returns what to `free`; 0 if there is no memory, which `launch` then reports."""
+    memory = malloc(cursor[0] + CACHE_LINE)
+    if not memory:
+        atomic_store(address_of(plan) - _HEADER + 8 * _OUT_OF_MEMORY, cursor[0])
+    cursor[0] = round_up(memory, CACHE_LINE)
+    return memory
