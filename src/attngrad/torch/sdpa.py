@@ -88,7 +88,14 @@ def _served(query: Any, key: Any, value: Any, mask: Any) -> bool:
         and min(query.ndim, key.ndim, value.ndim) >= 2
         and 0 < query.shape[-1] <= MAX_HEAD_SIZE
         and 0 < value.shape[-1] <= MAX_HEAD_SIZE
+        and (not query.is_cuda or _gpu_serves(query, value))
     )
+
+
+def _gpu_serves(query: Tensor, value: Tensor) -> bool:
+    from attngrad.gpu import unserved
+
+    return unserved(query, value) is None
 
 
 def _is_plain(tensor: Any) -> bool:
