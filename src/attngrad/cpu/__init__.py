@@ -1,5 +1,5 @@
 """The fused CPU kernels."""
 
-from attngrad.reference.backend import backward, forward
+from attngrad.cpu.passes import backward, forward
 
 __all__ = ["backward", "forward"]

@@ -1,4 +1,8 @@
-"""Compiles Python functions to C entry points, once for each machine and version of the source."""
+"""Compiles Python functions to C entry points, once for each machine and version of the source.
+
+Left to itself, Numba optimises a function and makes machine code of it again for each level of its callers, and for
+each constant that it is passed. Here the parts of a kernel are only translated, and the whole is optimised once.
+"""
 
 import functools
 import hashlib
@@ -10,15 +14,67 @@ from pathlib import Path
 from typing import Any
 
 import numba
-from numba.core import event
+from llvmlite import binding
+from numba.core import codegen, compiler
+from numba.core.registry import cpu_target
+from numba.extending import intrinsic
 
 from attngrad import dropout
 from attngrad.cpu import host
 
-# Without reference counts or wrappers for Python: these functions are called only by other compiled code.
-_OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-compiled: Callable[[Any], Any] = numba.njit(**_OPTIONS)
-inlined: Callable[[Any], Any] = numba.njit(forceinline=True, **_OPTIONS)
+
+class _PartLibrary(codegen.JITCodeLibrary):
+    def _optimize_functions(self, module: Any) -> None:
+        module.data_layout = self._codegen._data_layout
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+
+class _WholeLibrary(codegen.JITCodeLibrary):
+    def _optimize_final_module(self) -> None:
+        for function in self._final_module.functions:
+            if function.linkage == binding.Linkage.linkonce_odr:
+                function.linkage = binding.Linkage.internal  # lets LLVM drop unused arguments and error checks
+        passes, builder = self._codegen._module_pass_manager(loop_vectorize=False, opt=2)
+        passes.run(self._final_module, builder)
+
+
+def compiled(function: Callable[..., Any], forceinline: bool = False) -> Any:
+    """Like `numba.njit`, for a function that only other compiled code calls. It may not allocate arrays."""
+
+    @functools.cache
+    def translate(arguments: tuple) -> Any:
+        flags = compiler.Flags()
+        flags.error_model, flags.forceinline, flags.nrt = "numpy", forceinline, False
+        flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = flags.no_rewrites = True
+        typing, target = cpu_target.typing_context, cpu_target.target_context
+        library = _PartLibrary(target.codegen(), function.__name__)
+        return compiler.compile_extra(typing, target, function, arguments, None, flags, {}, library=library)
+
+    def typer(_: Any, *arguments: Any, **keywords: Any) -> Any:
+        bound = signature.bind(*arguments, **keywords)
+        part = translate(tuple(map(numba.types.unliteral, bound.args)))
+
+        def lower(context: Any, builder: Any, _: Any, values: list[Any]) -> Any:
+            context.add_linking_libs([part.library])
+            return context.call_internal(builder, part.fndesc, part.signature, values)
+
+        return part.signature, lower
+
+    signature = inspect.signature(function)
+    context = inspect.Parameter("_", inspect.Parameter.POSITIONAL_ONLY)
+    functools.update_wrapper(typer, function)
+    typer.__dict__["__signature__"] = signature.replace(parameters=[context, *signature.parameters.values()])
+    result = intrinsic(typer)
+    result.py_func = function
+    return result
+
+
+inlined = functools.partial(compiled, forceinline=True)
 
 
 def entry_point(function: Any, signature: Any, label: str, *, source: Any, announce: bool, **constants: Any) -> Any:
@@ -27,15 +83,23 @@ def entry_point(function: Any, signature: Any, label: str, *, source: Any, annou
     Numba's cache notices edits to the function's own file only, and processes that add variants of one function at the
     same time can mix up its index. So each variant, for each state of the source, is a function with its own name.
     """
+
+    class Pipeline(compiler.Compiler):  # made only when the cache misses
+        def __init__(self, typing: Any, target: Any, _: Any, *rest: Any) -> None:
+            if announce:
+                print(f"attngrad: compiling the {label} kernel for this CPU; later runs reuse it", file=sys.stderr)
+            library = _WholeLibrary(target.codegen(), label)
+            library.enable_object_caching()
+            super().__init__(typing, target, library, *rest)
+
     variant = types.FunctionType(function.__code__, function.__globals__ | constants)
     fingerprint = _fingerprint(Path(inspect.getfile(source)).parent)
     variant.__qualname__ = f"{source.__module__}.{label}_{fingerprint}".replace(".", "_").replace(" ", "_")
-    build = functools.partial(numba.cfunc, signature, error_model="numpy", _nrt=False)
-    with event.install_listener("numba:compile", _Announcer(label if announce else None)):
-        try:
-            return build(cache=True)(variant)
-        except (RuntimeError, OSError):  # no folder can be written
-            return build(cache=False)(variant)
+    build = functools.partial(numba.cfunc, signature, pipeline_class=Pipeline, error_model="numpy", _nrt=False)
+    try:
+        return build(cache=True)(variant)
+    except (RuntimeError, OSError):  # no folder can be written
+        return build(cache=False)(variant)
 
 
 @functools.cache
@@ -45,16 +109,3 @@ def _fingerprint(folder: Path) -> str:
     for path in sorted({Path(dropout.__file__), *folder.glob("*.py"), *Path(__file__).parent.rglob("*.py")}):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
-
-
-class _Announcer(event.Listener):
-    def __init__(self, label: str | None) -> None:
-        self.label = label
-
-    def on_start(self, _: Any) -> None:
-        if self.label:
-            print(f"attngrad: compiling the {self.label} kernel for this CPU; later runs reuse it", file=sys.stderr)
-            self.label = None
-
-    def on_end(self, _: Any) -> None:
-        pass

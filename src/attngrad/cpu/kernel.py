@@ -37,7 +37,7 @@ def _enter(launch: int) -> None:
 
 
 @functools.cache
-def _build(body: Any, plan_type: type, dtype: np.dtype) -> tuple[Any, str]:
+def _build(body: Any, plan_type: Any, dtype: np.dtype) -> tuple[Any, str]:
     codes = {name: "d" if kind is float else "q" for name, kind in plan_type.__annotations__.items()}
     record = numba.from_dtype(np.dtype(list(codes.items()), align=True))
     constants = {"_BODY": body, "_RECORD": record, "_LIKE": dtype.type(0)}
@@ -48,7 +48,7 @@ def _build(body: Any, plan_type: type, dtype: np.dtype) -> tuple[Any, str]:
 
 def launch(body: Any, plan: Any, dtype: np.dtype, threads: int, extra: Sequence[int] = ()) -> None:
     """Run a kernel, compiling it at first. The caller keeps alive the arrays whose addresses it passes."""
-    function, codes = _build(body, type(plan), dtype)
+    function, codes = _build(body, plan.__class__, dtype)
     words = _HEADER // 8 + len(codes)
     memory = (ctypes.c_int64 * (words + len(extra)))()
     address = ctypes.addressof(memory)

@@ -17,6 +17,11 @@ I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 
 
+def dtype_of(like: Type) -> Type:
+    """The Numba type of a number, or of the numbers that something holds."""
+    return getattr(like, "dtype", like)
+
+
 def call(builder: Builder, name: str, result: Type, *arguments: Value) -> Value:
     signature = ir.FunctionType(result, [argument.type for argument in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)

@@ -19,6 +19,7 @@ from attngrad.cpu.ir.emit import (
     broadcast,
     call_overloaded,
     define_operator,
+    dtype_of,
     multiply_add,
     shuffle,
 )
@@ -103,20 +104,22 @@ define_operator(abs, lambda x: x(x), _on_lanes(lambda builder, x: call_overloade
 @intrinsic
 def splat(_: Any, value: Type, like: Type) -> Typed:
     """The value in every lane, in the dtype of `like`: a number, or anything that holds numbers."""
-    dtype = getattr(like, "dtype", like)
+    dtype = dtype_of(like)
     return LanesType(dtype)(value, like), lambda c, builder, _, args: as_lanes(c, builder, args[0], value, dtype)
 
 
 @intrinsic
-def to_real(_: Any, integers: Type, like: Type) -> Typed:
-    result = LanesType(getattr(like, "dtype", like))
-    return result(integers, like), lambda c, builder, _, args: builder.sitofp(args[0], c.get_value_type(result))
+def to_real(_: Any, x: Type, like: Type) -> Typed:
+    """Integers, or floats that are no wider, in the dtype of `like`."""
+    result = LanesType(dtype_of(like))
+    convert = "fpext" if x.dtype in types.real_domain else "sitofp"
+    return result(x, like), lambda c, builder, _, args: getattr(builder, convert)(args[0], c.get_value_type(result))
 
 
 @intrinsic
 def lowest(_: Any, like: Type) -> Typed:
     """The lowest finite number of a dtype."""
-    dtype = getattr(like, "dtype", like)
+    dtype = dtype_of(like)
     return dtype(like), lambda context, *_: context.get_constant(dtype, float(np.finfo(dtype.name).min))
 
 

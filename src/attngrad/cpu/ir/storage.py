@@ -23,6 +23,7 @@ from attngrad.cpu.ir.emit import (
     Value,
     broadcast,
     call_overloaded,
+    dtype_of,
     filled,
     load_vector,
     retyped,
@@ -139,14 +140,14 @@ def _read(builder: Builder, address: Value, storage: Value, element: Type, count
 @intrinsic
 def read_lanes(_: Any, address: Type, storage: Type, like: Type) -> Typed:
     """LANES adjacent numbers, in the dtype of `like`."""
-    dtype = getattr(like, "dtype", like)
+    dtype = dtype_of(like)
     signature = LanesType(dtype)(types.int64, types.int64, like)
     return signature, lambda c, builder, _, args: _read(builder, args[0], args[1], c.get_value_type(dtype), LANES)
 
 
 @intrinsic
 def read_number(_: Any, address: Type, storage: Type, like: Type) -> Typed:
-    dtype = getattr(like, "dtype", like)
+    dtype = dtype_of(like)
 
     def lower(context: Any, builder: Builder, _: Any, values: list[Value]) -> Value:
         return builder.extract_element(_read(builder, values[0], values[1], context.get_value_type(dtype), 1), I32(0))

@@ -8,7 +8,18 @@ from numba.core import cgutils
 from numba.extending import intrinsic, make_attribute_wrapper, models, register_model
 
 from attngrad.cpu.host import LANES
-from attngrad.cpu.ir.emit import I64, Builder, Type, Typed, Value, define_operator, load_vector, shuffle, store_vector
+from attngrad.cpu.ir.emit import (
+    I64,
+    Builder,
+    Type,
+    Typed,
+    Value,
+    define_operator,
+    dtype_of,
+    load_vector,
+    shuffle,
+    store_vector,
+)
 from attngrad.cpu.ir.lanes import LanesType, as_lanes
 
 Tile: TypeAlias = Any
@@ -55,7 +66,7 @@ define_operator(
 define_operator(
     operator.getitem,
     lambda tile, _: types.CPointer(tile.dtype)(tile, types.int64),
-    lambda _, builder, __, args: _element(builder, *args, I64(0)),
+    lambda _, builder, __, args: _element(builder, args[0], args[1], I64(0)),
     (TileType, types.Integer),
 )
 define_operator(
@@ -70,7 +81,7 @@ define_operator(
 @intrinsic
 def pointer_at(_: Any, address: Type, like: Type) -> Typed:
     """A pointer to numbers of the dtype of `like`."""
-    result = types.CPointer(getattr(like, "dtype", like))
+    result = types.CPointer(dtype_of(like))
     return result(types.int64, like), lambda c, builder, _, args: builder.inttoptr(args[0], c.get_value_type(result))
 
 
@@ -81,7 +92,7 @@ def address_of(_: Any, pointer: Type) -> Typed:
 
 @intrinsic
 def size_of(_: Any, like: Type) -> Typed:
-    return types.int64(like), lambda *_: I64(getattr(like, "dtype", like).bitwidth // 8)
+    return types.int64(like), lambda *_: I64(dtype_of(like).bitwidth // 8)
 
 
 @intrinsic

@@ -1,0 +1,86 @@
+"""The back end's passes: each provides the memory that its kernel's tasks share, and launches it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from attngrad.cpu import backward_kernel, forward_kernel
+from attngrad.cpu.host import LANES
+from attngrad.cpu.launcher import make_plan, run, shared_memory
+from attngrad.cpu.plan import QUERY_TILE, Plan
+from attngrad.cpu.turns import ACROSS_HEADS, ACROSS_ROWS, UNSHARED, slot_size
+from attngrad.layout import wide_dtype
+from attngrad.problem import Array, Forward, Gradients, Problem
+from attngrad.reference.tables import sum_to_shape
+
+_ENOUGH_TASKS = 64
+_SHORTEST_SPLIT = 1024
+
+
+def forward(problem: Problem, results: Forward) -> None:
+    if problem.q.size == 0:
+        return
+    plan, threads = make_plan(problem)
+    splits = _splits(plan)
+    if splits > 1:
+        count = plan.heads * plan.rows * splits * (plan.value_size + 3 * LANES)
+        _parts, shared = shared_memory(count, wide_dtype(problem.q.dtype))
+        counters = np.zeros(plan.heads * plan.blocks, np.int64)
+        plan = plan._replace(splits=splits, shared=shared, counters=counters.ctypes.data)
+    own = results.out, results.wide_out, None if results.lse is None else results.lse[..., None]
+    run(forward_kernel.forward, plan, threads, problem, results.statistics, own)
+
+
+def _splits(plan: Plan) -> int:
+    """Few queries against many keys are too few tasks. It depends on the shape alone, so threads change no bits."""
+    if plan.keys < max(2 * _SHORTEST_SPLIT, 8 * plan.rows):
+        return 1
+    tiles = plan.heads * -(-plan.rows // QUERY_TILE)
+    return min(plan.keys // _SHORTEST_SPLIT, -(-_ENOUGH_TASKS // tiles))
+
+
+def backward(
+    problem: Problem, wide_out: Array, statistics: Array, dout: Array, dlse: Array | None, grads: Gradients
+) -> None:
+    own = wide_out, dout, None if dlse is None else dlse[..., None]
+    run_for_gradients(backward_kernel.backward, problem, statistics, grads, own)
+
+
+def run_for_gradients(
+    body: Any, problem: Problem, statistics: Array, grads: Gradients, own: Sequence[Array | None]
+) -> None:
+    """Launch a kernel that fills gradients by the rules of turns.py. Its own arrays follow those named there."""
+    q, wide = problem.q, wide_dtype(problem.q.dtype)
+    if q.size == 0:
+        for gradient in grads:
+            if gradient is not None:
+                gradient[...] = 0
+        return
+    plan, threads = make_plan(problem)
+
+    # A bias that is constant along the keys needs only each row's sum of dS, which comes with the sinks' gradient.
+    by_rows = grads.bias is not None and grads.bias.shape[-1] < plan.keys
+    dbias, sharing = None if by_rows else grads.bias, UNSHARED
+    if dbias is not None and dbias.shape[:-1] != q.shape[:-1]:
+        sharing = ACROSS_HEADS if dbias.shape[-2] == q.shape[-2] else ACROSS_ROWS
+        if dbias.itemsize < wide.itemsize:
+            dbias = np.empty(dbias.shape, wide)
+        dbias[...] = 0
+    row_gradients = np.empty((*q.shape[:-1], 2)) if by_rows or grads.sinks is not None else None
+
+    slots = threads if plan.blocks == 1 else min(2 * threads, plan.heads)
+    _sums, shared = shared_memory(slots * slot_size(plan.keys, plan.key_size, plan.value_size), wide)
+    counters = np.zeros(plan.heads * (plan.blocks + 1), np.int64)
+    wave = 1 if sharing == ACROSS_ROWS else plan.wave  # so that the order of additions is the same on any threads
+    plan = Plan(*plan[:-6], wave, 1, slots, sharing, shared, counters.ctypes.data)
+    run(body, plan, threads, problem, statistics, (grads.q, grads.k, grads.v, dbias, row_gradients, *own))
+
+    if row_gradients is not None and grads.sinks is not None:
+        grads.sinks[...] = sum_to_shape(row_gradients[..., 0].sum(axis=-1), grads.sinks.shape)
+    if grads.bias is None:
+        return
+    if row_gradients is not None and by_rows:
+        dbias = sum_to_shape(row_gradients[..., 1:], grads.bias.shape)
+    if dbias is not grads.bias:
+        grads.bias[...] = dbias

@@ -1,0 +1,96 @@
+"""What the launcher tells the attention kernels, and how they find their arrays and tasks in it.
+
+A *head* is one key head of one batch entry. Its *rows* are the queries of all the query heads that read it, so grouped
+heads share each tile of K and V. A task is a *block* of a head's rows: a few tiles of QUERY_TILE.
+"""
+
+from typing import NamedTuple
+
+from attngrad.cpu.compiler import compiled, inlined
+from attngrad.cpu.kernel import extra_words
+from attngrad.cpu.table import Table
+
+QUERY_TILE = 64
+FEW_ROWS = 4  # up to this many rows would leave most lanes empty, and take their scores by dot products
+
+
+class Plan(NamedTuple):
+    batch_axes: int
+    key_heads: int
+    heads: int
+    group: int
+    rows: int
+    keys: int
+    key_size: int
+    value_size: int
+
+    scale: float
+    softcap: float  # 0 for none
+    left: int
+    right: int
+    q_offset: int
+    threshold: int  # of dropout
+    keep_factor: float
+    query_start: int
+    key_start: int
+    numbered_entries: int  # batch entries that share a seed
+
+    paired: int  # 1 where products take bfloat16 pairs
+    key_tile: int
+    block_tiles: int
+    blocks: int  # in a head
+    wave: int  # heads whose tasks take turns, so that threads tend to work on different ones
+
+    splits: int = 1  # forward: the parts that a head's keys are divided into, each a task
+    slots: int = 0  # backward: how many heads' sums of dK and dV there is room for
+    bias_sharing: int = 0  # backward: which tasks add to the same bias gradients
+    shared: int = 0  # the address of wide numbers that tasks share: partial outputs, or sums of dK and dV
+    counters: int = 0  # the address of zeroed words
+
+
+# The launch's extra words begin with where each of these is described, or 0; a kernel's own arrays follow them. All
+# have the axes (*batch, heads, rows, columns), any of size 1 to broadcast.
+Q, K, V, BIAS, SINKS, ALIBI, MASK, KEY_MASK, QUERY_IDS, KEY_IDS, OFFSETS, SEED = range(12)
+KEY_ID_RANGES, BIAS_SURVEY, MASK_SURVEY, STATISTICS, OWN_ARRAYS = range(12, 17)
+
+
+@inlined
+def has(plan: Plan, array: int) -> bool:
+    return extra_words(plan)[array] != 0
+
+
+@compiled
+def _table(plan: Plan, array: int, head: int, group: int) -> Table:
+    """An array is described by its address, storage, shape and strides."""
+    words, axes = extra_words(plan), plan.batch_axes + 3
+    shape = words[array] + 2
+    strides, sizes = shape + axes, words[Q] + 2
+    entry, key_head = divmod(head, plan.key_heads)
+    address = words[shape - 2]
+    for axis in range(plan.batch_axes - 1, -1, -1):
+        entry, index = divmod(entry, words[sizes + axis])
+        address += index * words[strides + axis] * (words[shape + axis] > 1)
+    head_step = words[strides + axes - 3] * (words[shape + axes - 3] > 1)
+    row_step = words[strides + axes - 2] * (words[shape + axes - 2] > 1)
+    column_step = words[strides + axes - 1] * (words[shape + axes - 1] > 1)
+    return Table(address + key_head * group * head_step, words[shape - 1], group, head_step, row_step, column_step)
+
+
+@inlined
+def query_table(plan: Plan, array: int, head: int) -> Table:
+    """One head of an array that has a row for each query. Of an absent array, a table that must not be read."""
+    return _table(plan, array if has(plan, array) else Q, head, plan.group)
+
+
+@inlined
+def key_table(plan: Plan, array: int, head: int) -> Table:
+    """One head of an array that has key heads."""
+    return _table(plan, array if has(plan, array) else K, head, 1)
+
+
+@compiled
+def locate(plan: Plan, task: int) -> tuple[int, int]:
+    """(head, block). The last blocks come first: under a causal mask they are the longest."""
+    wave, within = divmod(task, plan.wave * plan.blocks)
+    step, member = divmod(within, min(plan.wave, plan.heads - wave * plan.wave))
+    return wave * plan.wave + member, plan.blocks - 1 - step

@@ -1,0 +1,188 @@
+"""The scores of one patch: product, cap, bias and hiding. Every pass calls this, so all of them get the same bits."""
+
+import math
+from typing import NamedTuple
+
+from attngrad.cpu.compiler import compiled, inlined
+from attngrad.cpu.host import LANES
+from attngrad.cpu.ir.exponential import tanh
+from attngrad.cpu.ir.lanes import Real, fma, splat, sum_lanes, to_real, where
+from attngrad.cpu.ir.product import set_product
+from attngrad.cpu.ir.storage import read_number
+from attngrad.cpu.ir.tile import Pointer, Tile, load, part, pointer_at, size_of, tile_of
+from attngrad.cpu.kernel import round_up, take, take_tile
+from attngrad.cpu.plan import ALIBI, BIAS, FEW_ROWS, KEY_MASK, MASK, QUERY_TILE, Plan, has, key_table, query_table
+from attngrad.cpu.table import cell, read_rows
+from attngrad.cpu.tiles import clear, pair_columns, transpose
+from attngrad.cpu.visibility import (
+    NEEDS_BIAS,
+    NEEDS_IDS,
+    NEEDS_MASK,
+    NEEDS_PADDING,
+    NEEDS_RANGE,
+    Block,
+    Patch,
+    View,
+)
+
+
+class QuerySide(NamedTuple):
+    """A block's rows of Q, or of anything else that meets keys as Q does, such as dO."""
+
+    rows: Tile  # (block rows, size)
+    columns: Tile  # each query tile transposed, (size, QUERY_TILE), one under another
+    pairs: Tile
+    size: int
+
+
+class KeySide(NamedTuple):
+    """Room for one key tile of K, V or the like."""
+
+    rows: Tile  # (key_tile, size)
+    pairs: Tile
+    size: int
+
+
+class Scoring(NamedTuple):
+    slopes: Pointer  # ALiBi's, for each row
+    cap_slopes: Tile  # a result: the soft cap's derivative at each score
+    turned: Tile  # a piece of the mask or bias, as (keys, rows)
+
+
+@compiled
+def take_query_side(cursor: Pointer, plan: Plan, size: int, like: Real) -> QuerySide:
+    rows = take_tile(cursor, min(plan.block_tiles * QUERY_TILE, plan.rows), size, like)
+    columns = take_tile(cursor, plan.block_tiles * round_up(size, LANES), QUERY_TILE, like)
+    return QuerySide(rows, columns, take_tile(cursor, QUERY_TILE * plan.paired, size, like), size)
+
+
+@compiled
+def take_key_side(cursor: Pointer, plan: Plan, size: int, like: Real) -> KeySide:
+    rows = take_tile(cursor, plan.key_tile, size, like)
+    return KeySide(rows, take_tile(cursor, plan.key_tile * plan.paired, size, like), size)
+
+
+@inlined
+def take_patch(cursor: Pointer, plan: Plan, like: Real) -> Tile:
+    """Room for one number a score."""
+    return take_tile(cursor, plan.key_tile, min(QUERY_TILE, plan.rows), like)
+
+
+@inlined
+def take_scoring(cursor: Pointer, plan: Plan, like: Real) -> Scoring:
+    slopes = take(cursor, plan.block_tiles * QUERY_TILE, like)
+    return Scoring(slopes, take_patch(cursor, plan, like), take_patch(cursor, plan, like))
+
+
+@compiled
+def read_slopes(plan: Plan, scoring: Scoring, block: Block) -> None:
+    if has(plan, ALIBI):
+        alibi = query_table(plan, ALIBI, block.head)
+        for lane in range(round_up(block.rows, LANES)):
+            at = cell(alibi, block.first_row + min(lane, block.rows - 1), 0)
+            scoring.slopes[lane] = read_number(at, alibi.storage, scoring.slopes)
+
+
+@compiled
+def turn_queries(plan: Plan, side: QuerySide, block: Block) -> None:
+    """Fill `columns` from `rows`."""
+    if plan.rows > FEW_ROWS:
+        for tile in range(block.tiles):
+            rows = round_up(min(QUERY_TILE, block.rows - tile * QUERY_TILE), LANES)
+            source = pair_columns(side.pairs, part(side.rows, tile * QUERY_TILE, 0), rows, side.size, plan.paired)
+            target = part(side.columns, tile * round_up(side.size, LANES), 0)
+            transpose(target, source, rows, (side.size + plan.paired) >> plan.paired)
+
+
+@compiled
+def read_keys(plan: Plan, side: KeySide, view: View, array: int, head: int, first_key: int) -> Tile:
+    """One key tile, with zeros for padding, to be read only. Where a copy would not be reused, the caller's memory."""
+    table, keys = key_table(plan, array, head), min(plan.key_tile, plan.keys - first_key)
+    padding = 0
+    if has(plan, KEY_MASK):
+        for key in range(keys):
+            padding += not view.is_real[key]
+    itemsize = size_of(side.rows)
+    dense = table.storage == table.column_step == itemsize and (table.address | table.row_step) % itemsize == 0
+    if plan.rows <= LANES and dense and not (padding or plan.paired or (keys | side.size) % LANES):
+        return tile_of(pointer_at(cell(table, first_key, 0), side.rows), table.row_step // itemsize)
+    read_rows(side.rows, table, first_key, keys, 0, side.size)
+    if padding:
+        for key in range(keys):
+            if not view.is_real[key]:
+                clear(part(side.rows, key, 0), 1, side.size)
+    return side.rows
+
+
+@compiled
+def match(plan: Plan, target: Tile, keys: Tile, queries: QuerySide, patch: Patch, factor: float) -> None:
+    """target[key, row] = factor · keys[key]·queries[row]. `keys` is a key tile after `pair_columns`."""
+    keys, size = part(keys, patch.offset, 0), queries.size
+    if plan.rows > FEW_ROWS:
+        columns = part(queries.columns, patch.lane // QUERY_TILE * round_up(size, LANES), 0)
+        set_product(target, keys, columns, (patch.keys, size, patch.rows), factor, plan.paired)
+        return
+    clear(target, patch.keys, LANES)
+    for key in range(0, patch.keys, 4):
+        for row in range(patch.rows):
+            a = b = c = d = splat(0, target)
+            for column in range(0, size, LANES):
+                query = queries.rows[row, column]
+                a, b = fma(keys[key, column], query, a), fma(keys[key + 1, column], query, b)
+                c, d = fma(keys[key + 2, column], query, c), fma(keys[key + 3, column], query, d)
+            target[key][row], target[key + 1][row] = sum_lanes(a * factor), sum_lanes(b * factor)
+            target[key + 2][row], target[key + 3][row] = sum_lanes(c * factor), sum_lanes(d * factor)
+
+
+@compiled
+def read_patch(plan: Plan, target: Tile, view: View, array: int, block: Block, patch: Patch) -> None:
+    """A patch of an array with a number for each score."""
+    table, keys = query_table(plan, array, block.head), min(patch.keys, plan.keys - patch.first_key)
+    read_rows(view.spare, table, block.first_row + patch.lane, patch.rows, patch.first_key, keys)
+    transpose(target, view.spare, patch.rows, keys)
+
+
+@compiled
+def adjust_scores(plan: Plan, scores: Tile, scoring: Scoring, view: View, block: Block, patch: Patch) -> None:
+    """From the products that `match` gave with `score_factor` to scores, -inf where hidden."""
+    lanes, keys, needs = range(0, patch.rows, LANES), range(patch.keys), patch.needs
+    if plan.softcap:
+        cap, one = splat(plan.softcap, scores), splat(1, scores)
+        for key in keys:
+            for lane in lanes:
+                squashed = tanh(scores[key, lane])
+                scores[key, lane], scoring.cap_slopes[key, lane] = squashed * cap, one - squashed * squashed
+    for array in BIAS, MASK:
+        if needs & (NEEDS_BIAS if array == BIAS else NEEDS_MASK):
+            read_patch(plan, scoring.turned, view, array, block, patch)
+            for lane in lanes:
+                for key in keys:
+                    score, entry = scores[key, lane], scoring.turned[key, lane]
+                    scores[key, lane] = score + entry if array == BIAS else where(entry > 0, score, -math.inf)
+    if has(plan, ALIBI):
+        for lane in lanes:
+            slope = 0 - load(scoring.slopes, patch.lane + lane)
+            behind = to_real(load(view.position, patch.lane + lane) - patch.first_key, scores)
+            for key in keys:
+                scores[key, lane] = fma(slope, abs(behind - key), scores[key, lane])
+    if needs & NEEDS_RANGE:
+        for lane in lanes:
+            first = load(view.first_key, patch.lane + lane) - patch.first_key
+            end = load(view.end_key, patch.lane + lane) - patch.first_key
+            for key in keys:
+                scores[key, lane] = where((first <= key) & (end > key), scores[key, lane], -math.inf)
+    if needs & NEEDS_IDS:
+        for lane in lanes:
+            ids = load(view.query_ids, patch.lane + lane)
+            for key in keys:
+                scores[key, lane] = where(ids == view.key_ids[patch.offset + key], scores[key, lane], -math.inf)
+    if needs & NEEDS_PADDING:
+        for key in keys:
+            if not view.is_real[patch.offset + key]:
+                for lane in lanes:
+                    scores[key, lane] = -math.inf
+
+
+@inlined
+def score_factor(plan: Plan) -> float:
+    return plan.scale / plan.softcap if plan.softcap else plan.scale

@@ -1,0 +1,82 @@
+"""`Table`: a matrix in the caller's memory, of any dtype and strides. Only this file touches the caller's floats."""
+
+from typing import NamedTuple
+
+from attngrad.cpu.compiler import compiled, inlined
+from attngrad.cpu.host import LANES
+from attngrad.cpu.ir.storage import SIZE_BITS, read_lanes, read_number, write
+from attngrad.cpu.ir.system import prefetch
+from attngrad.cpu.ir.tile import Tile
+from attngrad.cpu.kernel import CACHE_LINE, round_up
+
+
+class Table(NamedTuple):
+    """Steps are in bytes. With grouped heads, row r is token r // group of the group's head r % group."""
+
+    address: int
+    storage: int
+    group: int
+    head_step: int
+    row_step: int
+    column_step: int
+
+
+@inlined
+def cell(table: Table, row: int, column: int) -> int:
+    """The address of one number."""
+    address = table.address + column * table.column_step
+    if table.group == 1:
+        return address + row * table.row_step
+    token = row // table.group
+    return address + token * table.row_step + (row - token * table.group) * table.head_step
+
+
+@inlined
+def _in_whole_lanes(table: Table, columns: int) -> int:
+    """How many of a row's numbers can move as vectors."""
+    return columns & -LANES if table.column_step == table.storage & SIZE_BITS else 0
+
+
+@compiled
+def read_rows(tile: Tile, table: Table, first_row: int, rows: int, first_column: int, columns: int) -> None:
+    """Copy part of a table into a tile, with zeros up to whole lanes in both directions."""
+    storage, step, whole = table.storage, table.column_step, _in_whole_lanes(table, columns)
+    for row in range(rows):
+        start = cell(table, first_row + row, first_column)
+        for column in range(0, whole, LANES):
+            tile[row, column] = read_lanes(start + column * step, storage, tile)
+        if whole < columns:
+            tile[row, (columns - 1) & -LANES] = 0
+            repeated = columns & -LANES if step == 0 else 0  # as in the gradient of a sum
+            for column in range(0, repeated, LANES):
+                tile[row, column] = read_number(start, storage, tile)
+            for column in range(whole + repeated, columns):
+                tile[row][column] = read_number(start + column * step, storage, tile)
+    for row in range(rows, round_up(rows, LANES)):
+        for column in range(0, columns, LANES):
+            tile[row, column] = 0
+
+
+@compiled
+def write_rows(
+    table: Table, tile: Tile, first_row: int, rows: int, first_column: int, columns: int, adding: int
+) -> None:
+    """Copy a tile into part of a table, or add it to what is there."""
+    storage, step, whole = table.storage, table.column_step, _in_whole_lanes(table, columns)
+    for row in range(rows):
+        start = cell(table, first_row + row, first_column)
+        for column in range(0, whole, LANES):
+            at, lanes = start + column * step, tile[row, column]
+            write(at, storage, lanes + read_lanes(at, storage, tile) if adding else lanes)
+        for column in range(whole, columns):
+            at, number = start + column * step, tile[row][column]
+            write(at, storage, number + read_number(at, storage, tile) if adding else number)
+
+
+@compiled
+def prefetch_rows(table: Table, first_row: int, rows: int, first_column: int, columns: int) -> None:
+    if table.column_step == table.storage & SIZE_BITS:
+        for row in range(rows):
+            start = cell(table, first_row + row, first_column)
+            for offset in range(0, columns * table.column_step, CACHE_LINE):
+                prefetch(start + offset)

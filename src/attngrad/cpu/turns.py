@@ -1,0 +1,101 @@
+"""How the tasks of a backward pass add to the same gradients: in task order, one key tile behind each other.
+
+The sums therefore have the same bits on any number of threads, and no thread needs a dK and dV of its own. Tasks are
+claimed in order and wait only for earlier ones, so the earliest never waits.
+
+`plan.counters` holds, for each task, 1 + the key that it has reached (0 before it starts), and then, for each head,
+how many of its blocks are done (one more when its sums are written out).
+"""
+
+from typing import NamedTuple
+
+from attngrad.cpu.compiler import compiled, inlined
+from attngrad.cpu.host import LANES
+from attngrad.cpu.ir.lanes import Real
+from attngrad.cpu.ir.system import atomic_add, atomic_load, atomic_store, pause
+from attngrad.cpu.ir.tile import Pointer, Tile, pointer_at, size_of, tile_of
+from attngrad.cpu.kernel import pitch_for, round_up
+from attngrad.cpu.plan import OWN_ARRAYS, Plan, key_table, locate, query_table
+from attngrad.cpu.table import write_rows
+from attngrad.cpu.tiles import clear
+from attngrad.cpu.visibility import Block
+
+DQ, DK, DV, DBIAS, ROW_GRADIENTS, AFTER_GRADIENTS = range(OWN_ARRAYS, OWN_ARRAYS + 6)
+UNSHARED, ACROSS_HEADS, ACROSS_ROWS = range(3)  # Plan.bias_sharing
+_DONE = 2**62
+
+
+class KeySums(NamedTuple):
+    """dK and dV of a head while its blocks add to them."""
+
+    k: Tile
+    v: Tile
+
+
+def slot_size(keys: int, key_size: int, value_size: int) -> int:
+    """The numbers in one head's KeySums."""
+    return -(-keys // LANES) * LANES * (-(-key_size // LANES) + -(-value_size // LANES) + 2) * LANES
+
+
+_slot_size = inlined(slot_size)
+
+
+@inlined
+def _head_counter(plan: Plan, head: int) -> int:
+    return plan.counters + 8 * (plan.heads * plan.blocks + head)
+
+
+@compiled
+def open_sums(plan: Plan, head: int, index: int, thread: int, like: Real) -> KeySums:
+    """The head's first task clears them. A head of one block borrows the thread's own slot, which is in its cache."""
+    slot, keys = thread if plan.blocks == 1 else head % plan.slots, round_up(plan.keys, LANES)
+    start = plan.shared + slot * _slot_size(plan.keys, plan.key_size, plan.value_size) * size_of(like)
+    k = tile_of(pointer_at(start, like), pitch_for(plan.key_size))
+    v = tile_of(k[keys], pitch_for(plan.value_size))
+    if index == plan.blocks - 1:
+        if plan.blocks > 1 and head >= plan.slots:
+            while atomic_load(_head_counter(plan, head - plan.slots)) <= plan.blocks:
+                pause()
+        clear(k, keys, plan.key_size)
+        clear(v, keys, plan.value_size)
+    return KeySums(k, v)
+
+
+@inlined
+def reach(plan: Plan, task: int, key: int) -> None:
+    """Say that this task has finished with the keys before `key`."""
+    atomic_store(plan.counters + 8 * task, key + 1)
+
+
+@compiled
+def await_turn(plan: Plan, task: int, first_key: int, settled: Pointer) -> None:
+    """Wait for earlier tasks that add where this one does to leave the key tile. All before `settled[0]` are done."""
+    if plan.blocks == 1 and plan.bias_sharing == UNSHARED:
+        return
+    while atomic_load(plan.counters + 8 * settled[0]) > _DONE:
+        settled[0] += 1
+    for earlier in range(settled[0], task):
+        progress = plan.counters + 8 * earlier
+        if atomic_load(progress) <= first_key + 1 and _collide(plan, task, earlier):
+            while atomic_load(progress) <= first_key + 1:
+                pause()
+
+
+@inlined
+def _collide(plan: Plan, task: int, other_task: int) -> bool:
+    (head, index), (other_head, other_index) = locate(plan, task), locate(plan, other_task)
+    if head == other_head:
+        return True
+    if plan.bias_sharing == UNSHARED or (plan.bias_sharing == ACROSS_HEADS and index != other_index):
+        return False
+    return query_table(plan, DBIAS, head).address == query_table(plan, DBIAS, other_head).address
+
+
+@compiled
+def close_sums(plan: Plan, sums: KeySums, task: int, block: Block) -> None:
+    """The head's last task to finish writes them out."""
+    reach(plan, task, _DONE)
+    if atomic_add(_head_counter(plan, block.head), 1) == plan.blocks - 1:
+        for array, tile, size in (DK, sums.k, plan.key_size), (DV, sums.v, plan.value_size):
+            write_rows(key_table(plan, array, block.head), tile, 0, plan.keys, 0, size, 0)
+        atomic_add(_head_counter(plan, block.head), 1)
