@@ -114,6 +114,18 @@ def test_vmap_equals_a_loop_inside_and_outside_grad(axes):
     assert_close(jax.jit(jax.grad(lambda x: jax.vmap(loss, (axes,))(x).sum()))(mapped), summed, 1e-12)
 
 
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_gradients_on_a_mesh(kind):
+    point, specs = inputs(), (jax.P("heads"), jax.P(), jax.P(), jax.P(), jax.P())
+    mesh = jax.make_mesh((1,), ("heads",), axis_types=(kind,))
+    expected = gradient(point)
+    on_shards = jax.shard_map(lambda x: jax.lax.psum(loss(x), "heads"), mesh=mesh, in_specs=(specs,), out_specs=jax.P())
+    with jax.set_mesh(mesh):
+        placed = jax.device_put(point, specs)
+        function = loss if kind is jax.sharding.AxisType.Explicit else on_shards
+        assert_close(jax.jit(jax.grad(function))(placed), expected, 1e-12)
+
+
 def test_hessians_by_nested_maps():
     point, direction = inputs(), inputs(1)
     expected = central_difference(gradient, point, direction)

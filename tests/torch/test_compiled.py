@@ -7,9 +7,10 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
-import attngrad
+import attngrad.torch
 
 
 def inputs(queries=5, keys=7, batch=2, **kind):
@@ -53,6 +54,31 @@ def test_one_graph_serves_every_length_with_dropout():
         torch.testing.assert_close(results_and_gradients(compiled, tensors), expected, rtol=0, atol=0)
         graphs.append(counter.frame_count)
     assert graphs[0] == graphs[-1]
+
+
+def test_the_drop_in_compiles_and_draws_a_new_pattern_each_call():
+    def attend(q, k, v):
+        return attngrad.torch.scaled_dot_product_attention(q, k, v, dropout_p=0.5, is_causal=True, enable_gqa=True)
+
+    compiled, qkv = torch.compile(attend, backend="aot_eager", fullgraph=True), inputs()[:3]
+    torch.manual_seed(1)
+    expected = attend(*qkv)
+    torch.manual_seed(1)
+    assert torch.equal(compiled(*qkv), expected)
+    assert not torch.equal(compiled(*qkv), expected)
+
+
+def test_forward_mode_compiles():
+    def with_func(q, k, v):
+        return torch.func.jvp(attngrad.attention, (q, k, v), (q, k, v))[1]
+
+    def with_duals(q, k, v):
+        with forward_ad.dual_level():
+            return forward_ad.unpack_dual(attngrad.attention(*(forward_ad.make_dual(x, x) for x in (q, k, v)))).tangent
+
+    qkv = [x.detach().contiguous() for x in inputs()[:3]]
+    for function in with_func, with_duals:
+        assert torch.equal(torch.compile(function, backend="aot_eager", fullgraph=True)(*qkv), with_func(*qkv))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -55,7 +55,7 @@ class Plan(NamedTuple):
 def bind(step: Pass, plan: Plan, arrays: Arrays) -> list[Array | None]:
     """Run a pass. Here None stands for an absent array; the primitive itself sees only the others."""
     present = tuple(array is not None for array in arrays)
-    results = PRIMITIVES[step.name].bind(*compact(arrays), plan=plan, present=present)
+    results = PRIMITIVES[step.name].bind(*_varying_alike(compact(arrays)), plan=plan, present=present)
     return restore(results, outputs_present(step, plan, arrays))
 
 
@@ -73,6 +73,13 @@ def outputs_present(step: Pass, plan: Plan, arrays: Arrays) -> tuple[bool, ...]:
     return tuple(shape is not None for shape in _output_shapes(step, plan, arrays))
 
 
+def _varying_alike(operands: list[Array]) -> list[Array]:
+    """Under `shard_map`, all operands vary along the same mesh axes, so that a shared one's gradient is summed."""
+    varying = [jax.typeof(x).manual_axis_type.varying for x in operands]
+    missing = [tuple(frozenset().union(*varying) - own) for own in varying]
+    return [jax.lax.pcast(x, axes, to="varying") if axes else x for x, axes in zip(operands, missing, strict=True)]
+
+
 def _full_shape(plan: Plan, name: str, array: Array) -> tuple[int, ...]:
     return array.shape if name in _BIASES else plan.mapped + array.shape[len(plan.mapped) :]
 
@@ -87,7 +94,9 @@ def _output_shapes(step: Pass, plan: Plan, arrays: Arrays) -> Arrays:
 
 def _abstract(step: Pass, *operands: Any, plan: Plan, present: tuple[bool, ...]) -> list[Any]:
     shapes = compact(_output_shapes(step, plan, restore(operands, present)))
-    return [jax.core.ShapedArray(shape.shape, shape.dtype) for shape in shapes]
+    q = operands[0]
+    whole = q.sharding.update(spec=jax.P())  # a kernel sees whole arrays, or under shard_map whole shards
+    return [q.update(shape=shape.shape, dtype=shape.dtype, weak_type=False, sharding=whole) for shape in shapes]
 
 
 def _batch(step: Pass, operands: Any, axes: Any, *, plan: Plan, present: tuple[bool, ...]) -> tuple[Any, list[int]]:

@@ -149,9 +149,11 @@ def _without_zeros(arrays: Arrays) -> Arrays:
 
 
 def _as_cotangent(operand: Any, result: Array | None) -> Array | None:
-    """A kernel's result in the operand's dtype, summed over the mapped axes along which the operand was repeated."""
+    """A kernel's result in the operand's type, summed over the mapped axes along which the operand was repeated."""
     if result is None or not ad.is_undefined_primal(operand):
         return None
     shape = operand.aval.shape
     repeated = tuple(axis for axis, size in enumerate(shape) if size != result.shape[axis])
-    return (result.sum(repeated, keepdims=True) if repeated else result).astype(operand.aval.dtype)
+    result = (result.sum(repeated, keepdims=True) if repeated else result).astype(operand.aval.dtype)
+    sharding = operand.aval.sharding
+    return jax.sharding.reshard(result, sharding) if any(sharding.spec) else result

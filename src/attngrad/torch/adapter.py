@@ -20,6 +20,20 @@ FUSED_BACKENDS = {kind: name for kind, name in _DEVICE_BACKENDS.items() if name 
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, return_lse: bool, backend: str | None, options: Options) -> Any:
+    name, problem = checked(q, k, v, backend, options)
+    with_lse = flag("return_lse", return_lse)
+    if torch.compiler.is_dynamo_compiling():
+        from attngrad.torch.compiled import attention_in_graph
+
+        forward_mode = torch.autograd.forward_ad._current_level >= 0  # the graph's later stages cannot see this
+        results = attention_in_graph(name, with_lse, forward_mode, tuple(problem.settings), *problem[1:])
+    else:
+        results = attention(name, with_lse, problem)
+    return as_returned(Forward(*results), q.ndim == 2)
+
+
+def checked(q: Tensor, k: Tensor, v: Tensor, backend: str | None, options: Options) -> tuple[str, Problem]:
+    """The name of the back end that serves a call, and the call after autocast and every check."""
     device = q.device
     kind = device.type
     if kind not in _DEVICE_BACKENDS:
@@ -28,15 +42,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, return_lse: bool, backend: str | Non
         q, k, v = autocast(q), autocast(k), autocast(v)
     problem = prepare(TORCH, q, k, v, **options)
     _check_tensors(problem, device)
-    name = _DEVICE_BACKENDS[kind] if backend is None else _check_backend(backend, device)
-    with_lse = flag("return_lse", return_lse)
-    if torch.compiler.is_dynamo_compiling():
-        from attngrad.torch.compiled import attention_in_graph
-
-        results = attention_in_graph(name, with_lse, tuple(problem.settings), *problem[1:])
-    else:
-        results = attention(name, with_lse, problem)
-    return as_returned(Forward(*results), q.ndim == 2)
+    return _DEVICE_BACKENDS[kind] if backend is None else _check_backend(backend, device), problem
 
 
 def autocast(x: Any) -> Any:
@@ -69,7 +75,7 @@ def _adopt(name: str, value: Any, q: Tensor) -> Tensor:
     if isinstance(value, Tensor):
         return value
     if isinstance(value, (list, tuple, np.ndarray)):
-        return torch.tensor(np.array(value), device=q.device)
+        return torch.as_tensor(np.array(value), device=q.device)
     raise TypeError(f"{name} is a {type_name(value)} but q is a PyTorch tensor; pass arrays of one kind")
 
 

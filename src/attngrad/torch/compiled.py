@@ -10,5 +10,7 @@ from attngrad.torch.function import attention
 
 
 @torch.compiler.allow_in_graph  # Dynamo refuses a Function with a jvp rule; the stage after it traces one well
-def attention_in_graph(backend: str, with_lse: bool, settings: tuple[Any, ...], *tensors: Tensor | None) -> Any:
-    return tuple(attention(backend, with_lse, Problem(Settings(*settings), *tensors)))
+def attention_in_graph(
+    backend: str, with_lse: bool, forward_mode: bool, settings: tuple[Any, ...], *tensors: Tensor | None
+) -> Any:
+    return tuple(attention(backend, with_lse, Problem(Settings(*settings), *tensors), forward_mode))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _dispatch_isTensorSubclassLike, _is_tracing
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 from attngrad.passes import (
     ALIBI,
@@ -33,10 +34,10 @@ from attngrad.problem import Problem
 from attngrad.torch import operators, passes
 
 
-def attention(backend: str, with_lse: bool, problem: Problem) -> Arrays:
-    """The forward pass's results, with their derivatives."""
+def attention(backend: str, with_lse: bool, problem: Problem, forward_mode: bool = False) -> Arrays:
+    """The forward pass's results, with their derivatives. `forward_mode` says that the tensors may be dual ones."""
     tensors = problem[1:]
-    for_backward = _is_differentiated(tensors)
+    for_backward = forward_mode or _is_differentiated(tensors)
     return Attention.run(Call(backend, problem.settings, for_backward, with_lse), tensors, for_backward)
 
 
@@ -52,10 +53,9 @@ def _is_differentiated(tensors: Arrays) -> bool:
 
 def _are_plain(tensors: Arrays) -> bool:
     """Whether the tensors hold their own data, and nothing is watching the operations on them."""
-    for tensor in tensors:
-        if tensor is not None and _dispatch_isTensorSubclassLike(tensor):
-            return False
-    return not _is_tracing()
+    if is_dynamo_compiling() or _is_tracing():
+        return False
+    return not any(map(_dispatch_isTensorSubclassLike, [tensor for tensor in tensors if tensor is not None]))
 
 
 class _PassFunction(torch.autograd.Function):
@@ -217,8 +217,7 @@ def _save(ctx: Any, call: Call, tensors: Arrays) -> None:
     ctx.call = call
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(*tensors)
-    if forward_ad._current_level >= 0:
-        ctx.save_for_forward(*tensors)
+    ctx.save_for_forward(*tensors)
 
 
 def _as_point(saved: Arrays) -> Arrays:
