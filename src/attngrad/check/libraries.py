@@ -16,15 +16,19 @@ from attngrad.problem import Array
 Pullback = Callable[[Sequence[Array]], dict[str, Array | None]]  # from the outputs' gradients to the inputs'
 
 
-def duplicate(model: NDArray, values: NDArray | None = None) -> NDArray:
-    """A new array with the model's strides, so that code which ignores strides still shows it."""
-    values = model if values is None else values
-    if model.flags.c_contiguous:
-        return np.array(values, model.dtype, order="C")
-    reach = [stride * (size - 1) for stride, size in zip(model.strides, model.shape, strict=True)]
-    memory = np.zeros(sum(map(abs, reach)) + model.itemsize, np.uint8)
-    copy: NDArray = np.ndarray(model.shape, model.dtype, memory, -sum(r for r in reach if r < 0), model.strides)
-    copy[...] = values
+def duplicate(model: NDArray, values: NDArray | None = None, guarded: bool = False) -> NDArray:
+    """A new array with the model's strides, so that code which ignores strides still shows it.
+
+    A guarded one has NaN between its entries and after them: a read past its end spoils a result, not the process.
+    """
+    if model.flags.c_contiguous and not guarded:
+        copy = np.empty(model.shape, model.dtype)
+    else:
+        reach = [stride * max(size - 1, 0) for stride, size in zip(model.strides, model.shape, strict=True)]
+        span = sum(map(abs, reach)) + model.itemsize
+        memory = np.full(span + model.nbytes + 2**16, 0xFF, np.uint8) if guarded else np.zeros(span, np.uint8)
+        copy = np.ndarray(model.shape, model.dtype, memory, -sum(r for r in reach if r < 0), model.strides)
+    copy[...] = model if values is None else values
     return copy
 
 

@@ -163,12 +163,7 @@ class Report:
     def _sections(self) -> Iterator[list[str]]:
         yield [self.verdict + (f" ({self.forward_calls:,} forward calls)" if self.forward_calls else "")]
         yield self._table()
-        remarks = [
-            f"The error lies {'' if f.place.startswith('all over') else 'in '}{f.place}."
-            for f in self.findings.values()
-            if f.place
-        ]
-        yield remarks + [_wrapped(f"{f.name}: {f.note}.") for f in self.findings.values() if f.note]
+        yield self._remarks()
         for found in self.diagnoses:
             heading = f"Diagnosis for {', '.join(found.inputs)}: {found.title}."
             yield [heading, _wrapped(found.explanation, "  "), f"  Right: {found.formula}"]
@@ -176,6 +171,16 @@ class Report:
         failed = [f"{case.name}: {case.detail}" for case in self.hard_cases if not case.ok]
         yield _listed("Hard cases failed" + ("" if self.strict else " (they count only when strict)"), failed)
         yield _listed("Not tried", self.not_tried)
+
+    def _remarks(self) -> list[str]:
+        notes: dict[str, list[str]] = {}
+        for finding in self.findings.values():
+            if finding.note:
+                notes.setdefault(finding.note, []).append(finding.name)
+        places = "; ".join(finding.place for finding in self.findings.values() if finding.place)
+        return [_wrapped(f"Where: {places}")] * bool(places) + [
+            _wrapped(f"{', '.join(names)}: {note}") for note, names in notes.items()
+        ]
 
     def _table(self) -> list[str]:
         rows: list[tuple[str, ...]] = [("", "verdict", "error", "tolerance", "largest rel.", "largest abs.", "method")]

@@ -7,11 +7,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from attngrad.arguments import Options
 from attngrad.check.diagnosis import Evidence, diagnose, faulty_gradients, norm
 from attngrad.check.mistakes import right_gradients
 from attngrad.check.report import Diagnosis, Finding, Region, Report
 from attngrad.reference import ForwardSteps, MultiHeadForwardSteps
-from attngrad.reference.accuracy import Expected
+from attngrad.reference.accuracy import Expected, expected_results
+from attngrad.reference.attention import attention_forward, forward
+
+OUTPUTS = ("out", "lse")
+# In float64 the plain formula is the reference itself, so the rule's first term, which measures its error, is 0.
+FLOAT64_LEEWAY = 1000.0
 
 
 def bounding_region(faulty: NDArray[np.bool_]) -> Region | None:
@@ -55,6 +61,37 @@ def compare(name: str, result: NDArray, expected: Expected, method: str = "float
     note = f"{broken.sum():,} of {broken.size:,} entries are NaN or infinite" if broken.any() else ""
     faulty = broken if broken.any() else errors >= min(max(8 * each, errors.max() / 1e3), errors.max() / 4)
     return replace(finding, status="wrong", region=bounding_region(faulty), note=note)
+
+
+def exact_steps(arguments: Mapping[str, Any], keep: NDArray | None = None) -> ForwardSteps:
+    """The float64 forward pass of q, k, v and options. `keep` takes the place of attngrad's own dropout pattern."""
+    Q, K, V = (arguments[name].astype(np.float64) for name in "qkv")
+    steps = attention_forward(Q, K, V, **_options(arguments))
+    return steps if keep is None else forward(Q, K, V, replace(steps.tables, keep=keep))
+
+
+def expectations(
+    arguments: Mapping[str, Any], keep: NDArray | None = None, leeway: float = FLOAT64_LEEWAY
+) -> dict[str, Expected]:
+    """By result: "out", "lse", and each gradient under its input's name. `leeway` widens float64's allowance."""
+    q, k, v, dout = (arguments[name] for name in ("q", "k", "v", "dout"))
+    expected = expected_results(q, k, v, dout, keep=keep, **_options(arguments))
+    factor = leeway if q.dtype == np.float64 else 1
+    return {name.removeprefix("d"): Expected(x.value, factor * x.allowance) for name, x in expected.items()}
+
+
+def _options(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """With no seed, the reference would draw one from the user's global generator."""
+    return {"seed": 0} | {name: value for name, value in arguments.items() if name in Options.__annotations__}
+
+
+def judge(results: Mapping[str, NDArray | None], expected: Mapping[str, Expected]) -> dict[str, Finding]:
+    return {
+        name: Finding(name, "wrong", "inspection", note="nothing came back for it")
+        if result is None
+        else compare(name, result, expected[name])
+        for name, result in results.items()
+    }
 
 
 def explain(

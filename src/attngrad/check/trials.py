@@ -82,10 +82,9 @@ class Trial:
             nearly_resolved = error <= tolerance and RESOLUTION * size < tolerance < 2 * RESOLUTION * size
             if not (close_call or nearly_resolved):
                 break
+        wrong = error > tolerance * (1 if tolerance <= 5 * RESOLUTION * size else 2.5)  # heavy noise is known less well
         length = rms([norm(step) for step, _ in self.probes]) or 1.0
-        finding = self._finding(
-            f"{count} directions", error > tolerance, error / length, tolerance / length, size / length
-        )
+        finding = self._finding(f"{count} directions", wrong, error / length, tolerance / length, size / length)
         steps = np.stack([step.ravel() for step, _ in self.probes])
         evidence = Evidence(
             self.shape,

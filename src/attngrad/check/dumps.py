@@ -1,0 +1,102 @@
+"""`check_results`: the results of one attention call, from a kernel in any language, against the reference."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any, Unpack
+
+import numpy as np
+from numpy.typing import NDArray
+
+from attngrad import dropout
+from attngrad.arguments import NUMPY, Options, check_like, prepare
+from attngrad.check.diagnosis import Evidence, diagnose
+from attngrad.check.report import Finding, Report
+from attngrad.check.results import OUTPUTS, exact_steps, expectations, explain, judge
+from attngrad.problem import Problem
+from attngrad.reference.accuracy import Expected
+
+SCORES_AT_ONCE = 2**21  # the reference holds some twenty float64 tables of them
+
+
+@np.errstate(all="ignore")
+def check_results(
+    q: NDArray, k: NDArray, v: NDArray, dout: NDArray, results: Mapping[str, NDArray], **options: Unpack[Options]
+) -> Report:
+    """Judge any of "out", "dq", "dk", "dv", "dbias" and "dsinks" by the accuracy rule for q's dtype."""
+    problem = prepare(NUMPY, q, k, v, **options)
+    check_like("dout", dout, (*q.shape[:-1], v.shape[-1]), "the output")
+    if problem.settings.dropout and options.get("seed") is None:
+        raise ValueError("dropout needs the seed that the results were computed with")
+    possible = ["out", "dq", "dk", "dv", *(f"d{name}" for name in ("bias", "sinks") if options.get(name) is not None)]
+    if not results or not results.keys() <= set(possible):
+        raise ValueError(f"the results are {', '.join(results) or 'missing'}; expected some of {', '.join(possible)}")
+    for name, result in results.items():
+        check_like(name, result, np.shape(result), name)
+
+    given = {name.removeprefix("d"): results[name] for name in possible if name in results}
+    arguments: dict[str, Any] = {"q": q, "k": k, "v": v, "dout": dout, **options}
+    small = math.prod(q.shape[:-1]) * k.shape[-2] <= SCORES_AT_ONCE
+    expected = expectations(arguments) if small else _in_blocks(arguments, problem)
+    findings = {name: _unless_undefined(found, expected[name]) for name, found in judge(given, expected).items()}
+    wrong = {name: x for name, x in given.items() if findings[name].status == "wrong"}
+    not_tried = [f"{', '.join(absent)}: not given"] if (absent := [x for x in possible if x not in results]) else []
+    if "out" in wrong:
+        note = "; ".join(filter(None, (findings["out"].note, "are the options and the layout those that it ran with?")))
+        return Report(findings | {"out": replace(findings["out"], note=note)}, not_tried=not_tried)
+    if small:
+        return Report(findings, explain(wrong, dout.astype(np.float64), exact_steps(arguments)), not_tried=not_tried)
+    truth = {name: Evidence(x.value.shape, x.value.ravel()) for name, x in expected.items() if name not in OUTPUTS}
+    not_tried += [f"most diagnoses: they need a call of at most {SCORES_AT_ONCE:,} scores"] if wrong else []
+    return Report(findings, diagnose(wrong, truth), not_tried=not_tried)
+
+
+def _unless_undefined(finding: Finding, expected: Expected) -> Finding:
+    if np.isfinite(expected.value).all():
+        return finding
+    note = "the right result is not finite, so the inputs hold NaN, infinity or huge values"
+    return Finding(finding.name, "undecided", finding.method, finding.shape, note=note)
+
+
+def _in_blocks(arguments: dict[str, Any], problem: Problem) -> dict[str, Expected]:
+    """The reference on a few queries at a time. A block gives its own rows of some results, and adds to the others."""
+    stacked: dict[str, list[Expected]] = {name: [] for name in ("out", "q", *["bias"] * _has_rows(problem.bias))}
+    summed: dict[str, Expected] = {}
+    for block in _blocks(arguments, problem):
+        for name, part in block.items():
+            if name in stacked:
+                stacked[name].append(part)
+            elif name != "lse":
+                total = summed.get(name, Expected(np.zeros(()), 0.0))
+                summed[name] = Expected(total.value + part.value, total.allowance + part.allowance)
+    return summed | {
+        name: Expected(np.concatenate([x.value for x in parts], axis=-2), math.hypot(*(x.allowance for x in parts)))
+        for name, parts in stacked.items()
+    }
+
+
+def _blocks(arguments: dict[str, Any], problem: Problem) -> Iterator[dict[str, Expected]]:
+    settings, (*leading, queries, _) = problem.settings, problem.q.shape
+    height = max(SCORES_AT_ONCE // (math.prod(leading) * problem.k.shape[-2]), 1)
+    for start in range(0, queries, height):
+        rows = slice(start, start + height)
+        block = arguments | {name: arguments[name][..., rows, :] for name in ("q", "dout")}
+        block |= {
+            name: np.asarray(block[name])[..., rows, :] for name in ("mask", "bias") if _has_rows(block.get(name))
+        }
+        block["q_offset"] = settings.q_offset + start
+        if problem.offsets is not None:
+            block["q_offset"] += np.broadcast_to(problem.offsets, (*leading[:-1], queries))[..., rows].astype(np.int64)
+        if problem.query_ids is not None:
+            block["segments"] = problem.query_ids[..., rows], problem.key_ids
+        keep = None
+        if settings.dropout:
+            kept = dropout.kept(
+                problem._replace(q=problem.q[..., rows, :], settings=settings._replace(query_start=start))
+            )
+            keep = kept.reshape(*block["q"].shape[:-1], -1) * dropout.keep_factor(settings.dropout)
+        yield expectations(block, keep)
+
+
+def _has_rows(table: Any) -> bool:
+    return table is not None and np.shape(table)[-2] > 1

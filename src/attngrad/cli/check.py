@@ -1,0 +1,147 @@
+"""attngrad check: judge a function, or the results that a kernel left in a file."""
+
+import argparse
+import contextlib
+import importlib
+import inspect
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+from attngrad.arguments import FLOAT_DTYPES, type_name
+from attngrad.check import Report, check_attention, check_gradients, check_results
+from attngrad.check.attention import checked_layout
+from attngrad.cli import FINE, NEGATIVE_VERDICT
+from attngrad.cli.attention_file import ARRAY_OPTIONS, RESULTS, add_option_flags, flag_options, read_attention_file
+from attngrad.cli.display import print_json
+
+_FOR_FUNCTIONS = ("backward", "library", "device", "head_sizes", "length_multiple", "names", "skip", "strict")
+_FOR_BOTH = ("dtypes", "layout")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "target",
+        metavar="MODULE:FUNCTION|FILE",
+        help="an attention function; or one of no arguments that returns (forward, inputs[, backward]); or an .npz or "
+        f".safetensors file with q, k, v, dout, any of {', '.join(ARRAY_OPTIONS)}, and some of {', '.join(RESULTS)}",
+    )
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    parser.add_argument("--heat-map", action="store_true", help="also show where the errors lie")
+    parser.add_argument("--dtypes", "--dtype", nargs="+", choices=FLOAT_DTYPES, help="those that the kernel works in")
+    parser.add_argument("--layout", help="the order of the batch, head, length and size axes (default: bhld)")
+    group = parser.add_argument_group("for an attention function", "as in attngrad.check_attention")
+    group.add_argument("--backward", metavar="MODULE:FUNCTION", help="its backward pass; NumPy code needs one")
+    group.add_argument("--library", choices=("numpy", "torch", "jax"), help="default: numpy with --backward, or torch")
+    group.add_argument("--device", help="where PyTorch tensors are put")
+    group.add_argument("--head-sizes", nargs="+", type=int, metavar="N", help="those that it supports")
+    group.add_argument("--length-multiple", type=int, metavar="N", help="try only lengths that are multiples of N")
+    group.add_argument("--names", nargs="+", type=_pair, metavar="OPTION=NAME", help="its own names for options")
+    group.add_argument("--skip", nargs="+", metavar="WHAT", help="options and features to leave out")
+    group.add_argument("--strict", action="store_const", const=True, help="count the hard cases in the verdict")
+    add_option_flags(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    is_function = ":" in arguments.target and all(map(str.isidentifier, arguments.target.rpartition(":")[2].split(".")))
+    if is_function and not arguments.target.lower().endswith((".npz", ".safetensors")):
+        with contextlib.redirect_stdout(sys.stderr):  # what the user's code prints must not spoil the JSON
+            report = _check_function(arguments)
+    else:
+        report = _check_file(arguments)
+    if arguments.json:
+        print_json(report.to_dict() | ({"heat_map": report.heat_map()} if arguments.heat_map else {}))
+    else:
+        text = f"{report}\n\n{report.heat_map()}" if arguments.heat_map else str(report)
+        encoding = sys.stdout.encoding or "utf-8"  # the formulas have signs that some consoles lack
+        print(text.encode(encoding, "replace").decode(encoding))
+    return FINE if report.ok else NEGATIVE_VERDICT
+
+
+def _check_file(arguments: argparse.Namespace) -> Report:
+    _refuse(_given(arguments, _FOR_FUNCTIONS), "a file")
+    path = Path(arguments.target)
+    if path.suffix.lower() not in (".npz", ".safetensors"):
+        raise ValueError(f"{path} is neither MODULE:FUNCTION nor a file that ends in .npz or .safetensors")
+    call = read_attention_file(path, arguments)
+    if not call.results:
+        raise ValueError(f"{path} holds no result to check; add some of {', '.join(RESULTS)}")
+    arrays = {"q": call.q, "k": call.k, "v": call.v, "dout": call.dout}
+    if arguments.dtypes:
+        dtype, *others = arguments.dtypes
+        if others:
+            raise ValueError("a file's kernel worked in one dtype, but --dtypes has several")
+        arrays = {name: array.astype(dtype) for name, array in arrays.items()}
+    arrays |= call.results
+    if arguments.layout:
+        layout = checked_layout(arguments.layout)
+        for name in arrays.keys() - {"dbias", "dsinks"}:
+            if arrays[name].ndim != len(layout):
+                raise ValueError(f"{name} has shape {arrays[name].shape}, but --layout has {len(layout)} axes")
+            arrays[name] = arrays[name].transpose([layout.index(axis) for axis in "bhld" if axis in layout])
+    q, k, v, dout = (arrays.pop(name) for name in ("q", "k", "v", "dout"))
+    return check_results(q, k, v, dout, arrays, **call.options)
+
+
+def _check_function(arguments: argparse.Namespace) -> Report:
+    options = flag_options(arguments)
+    seed = options.pop("seed", 0)
+    _refuse(options, "a function, whose signature says which options to try")
+    function, stated = _load(arguments.target), _given(arguments, _FOR_FUNCTIONS + _FOR_BOTH)
+    if _takes_arguments(function):
+        stated |= {"backward": _load(arguments.backward)} if arguments.backward else {}
+        stated["names"] = dict(arguments.names or ())
+        return check_attention(function, seed=seed, **stated)
+    _refuse(stated, "a function of no arguments")
+    try:
+        parts = function()
+        if not isinstance(parts, tuple) or len(parts) not in (2, 3):
+            raise TypeError(
+                f"it returned a {type_name(parts)}; expected (forward, inputs) or (forward, inputs, backward)"
+            )
+        return check_gradients(*parts, seed=seed)
+    except Exception as error:  # left alone, it would exit with the status of a wrong gradient
+        raise ValueError(f"checking {arguments.target} raised {type(error).__name__}: {error}") from error
+
+
+def _load(target: str) -> Any:
+    """MODULE is importable from the current folder, or is the path of a .py file."""
+    module, _, name = target.rpartition(":")
+    if not module:
+        raise ValueError(f"{target!r} is not of the form MODULE:FUNCTION")
+    folder = os.getcwd()
+    if module.endswith(".py"):
+        path = Path(module).resolve(strict=True)
+        folder, module = str(path.parent), path.stem
+    sys.path.insert(0, folder)
+    try:
+        found = importlib.import_module(module)
+        for attribute in name.split("."):
+            found = getattr(found, attribute)
+    except Exception as error:
+        raise ValueError(f"cannot load {target}: {type(error).__name__}: {error}") from error
+    return found
+
+
+def _takes_arguments(function: Any) -> bool:
+    try:
+        return bool(inspect.signature(function).parameters)
+    except (ValueError, TypeError):  # built in, or not a function, which check_attention will say
+        return True
+
+
+def _given(arguments: argparse.Namespace, names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(arguments, name)) is not None}
+
+
+def _refuse(flags: dict[str, Any], target: str) -> None:
+    if flags:
+        raise ValueError(f"{', '.join('--' + name.replace('_', '-') for name in flags)} cannot be used with {target}")
+
+
+def _pair(text: str) -> tuple[str, str]:
+    option, _, name = text.partition("=")
+    if not option or not name:
+        raise argparse.ArgumentTypeError(f"{text!r} is not of the form OPTION=NAME, such as scale=temperature")
+    return option, name

@@ -1,0 +1,43 @@
+import numpy as np
+import pytest
+
+from attngrad import reference
+from attngrad.check import check_results, dumps
+
+rng = np.random.default_rng(0)
+Q, K, V, DOUT = (rng.normal(size=(2, *shape)).astype("f") for shape in ((6, 23, 5), (3, 31, 5), (3, 31, 4), (6, 23, 4)))
+OPTIONS = [
+    {"causal": True, "q_offset": 8, "bias": rng.normal(size=(23, 31)), "dropout": 0.2, "seed": 5},
+    {"window": (9, 2), "q_offset": rng.integers(5, size=(2, 23)), "bias": rng.normal(size=(2, 1, 1, 31))},
+    {"segments": (np.arange(23) // 9, np.arange(31) // 12), "mask": rng.random((23, 31)) < 0.7, "sinks": np.ones(6)},
+]
+
+
+def results(q=Q, **options):
+    steps = reference.attention_forward(q, K, V, **options)
+    back = reference.attention_backward(DOUT, steps)
+    found = {"out": steps.O, "dq": back.dQ, "dk": back.dK, "dv": back.dV, "dbias": back.dbias, "dsinks": back.dsinks}
+    return {name: x for name, x in found.items() if x is not None}
+
+
+@pytest.mark.parametrize("scores_at_once", [2000, 2**21])
+@pytest.mark.parametrize("options", OPTIONS)
+def test_whole_or_in_blocks(options, scores_at_once, monkeypatch):
+    monkeypatch.setattr(dumps, "SCORES_AT_ONCE", scores_at_once)
+    found = results(**options)
+    check_results(Q, K, V, DOUT, found, **options).assert_ok()
+    found["dk"][1, 2, 7] = 0
+    report = check_results(Q, K, V, DOUT, found, **options)
+    assert (report.wrong, report.findings["k"].region) == (["k"], ((1, 2), (2, 3), (7, 8), (0, 5)))
+
+
+def test_nan_in_the_inputs_blames_no_kernel():
+    q = Q.copy()
+    q[0, 0, 0, 0] = np.nan
+    report = check_results(q, K, V, DOUT, results(q))
+    assert (report.ok, report.wrong) == (False, [])
+
+
+def test_a_result_with_no_input_is_refused():
+    with pytest.raises(ValueError, match="the results are dbias"):
+        check_results(Q, K, V, DOUT, {"dbias": Q})
