@@ -3,6 +3,9 @@
 The allowance is twice the error of the plain formula in the same dtype, plus the dtype's epsilon times the norm of
 that formula on absolute values with its subtractions turned into additions. Without the second term a correct fused
 kernel would fail wherever dS cancels exactly, as it does with one key.
+
+In float64 the plain formula is the oracle itself, so its error cannot be measured. It is estimated as the float32
+error times the ratio of the epsilons, and counted a third time because the oracle is off by as much.
 """
 
 from collections.abc import Callable
@@ -59,7 +62,8 @@ def expected_results(
     exact = {"out": steps.O, "lse": steps.lse, "dq": back.dQ, "dk": back.dK, "dv": back.dV}
     exact |= {name: value for name, value in (("dbias", back.dbias), ("dsinks", back.dsinks)) if value is not None}
 
-    plain = _plain_formula(steps, dO, dlse, q.dtype)
+    plain_dtype, factor = (np.dtype(np.float32), 3 * 2.0**-29) if q.dtype == np.float64 else (q.dtype, 2)
+    plain = _plain_formula(steps, dO, dlse, plain_dtype)
     magnitudes = _magnitudes(steps, dO, dlse)
     expected = {}
     for name, value in exact.items():
@@ -69,7 +73,7 @@ def expected_results(
         plain_error = Expected(value, 0).error(plain[name].astype(own_dtype))
         if not np.isfinite(plain_error):  # the plain formula overflowed, which excuses nothing
             plain_error = 0
-        expected[name] = Expected(value, 2 * plain_error + epsilon * float(np.linalg.norm(magnitudes[name].ravel())))
+        expected[name] = Expected(value, factor * plain_error + epsilon * float(np.linalg.norm(magnitudes[name].ravel())))
     return expected
 
 
