@@ -10,7 +10,7 @@ from attngrad.arguments import NUMPY, Options, flag, prepare
 from attngrad.explicit import attention_backward, attention_forward
 from attngrad.layout import wide_dtype
 from attngrad.nn import ops
-from attngrad.nn.basic import INITIAL_STD, project, weight_gradient
+from attngrad.nn.basic import INITIAL_STD, by_token
 from attngrad.nn.layer import (
     Grads,
     Layer,
@@ -67,38 +67,41 @@ class MultiHeadAttention(Layer):
             params |= {f"b{part}": np.zeros(count, dtype) for part, count in columns.items()}
         self.core = _CORES[attention]()
         super().__init__(params, heads=self.core)
-        self.width, self.heads, self.kv_heads, self.options = width, heads, kv_heads, options
+        self.width, self.heads, self.options = width, heads, options
 
     def forward(self, x: ArrayLike, **options: Unpack[Options]) -> NDArray:
         x = as_floats("x", x, self.dtype, self.width)
         if x.ndim < 2:
             raise ValueError(f"x has shape {x.shape}; expected (..., L, {self.width})")
-        q = split_heads(self._project(x, "q"), self.heads)  # 1. project and split
-        k = split_heads(self._project(x, "k"), self.kv_heads)
-        v = split_heads(self._project(x, "v"), self.kv_heads)
-        merged = merge_heads(self.core.forward(q, k, v, self._options(options)))  # 2. attend, and 3. merge
-        self._keep(input=x, merged=merged)
-        return self._project(merged, "o")  # 4. mix the heads
+        params, tokens = self.params, by_token(x)
+        factors, terms = [(tokens, params[f"W{part}"]) for part in "qkv"], [params.get(f"b{part}") for part in "qkv"]
+        q, k, v = (self._split(y, x) for y in ops.matmuls(factors, terms))  # 1. project and split
+        merged = _merge(self.core.forward(q, k, v, self._options(options)))  # 2. attend, and 3. merge
+        self._keep(input=x, merged=merged.reshape(x.shape))
+        return ops.matmul(merged, params["Wo"], params.get("bo")).reshape(x.shape)  # 4. mix the heads
 
     def backward(self, dout: ArrayLike) -> tuple[NDArray, Grads]:
         """If the options `bias` or `sinks` were given, their gradients join the parameters' under those names."""
         x, merged = self._recall("input", "merged")
-        dout, params = as_gradient(dout, x.shape, self.dtype), self.params
-        dmerged = project(dout, params["Wo"].T)  # undoes 4
-        dheads = self.core.backward(split_heads(dmerged, self.heads))  # undoes 3 and 2
-        dq, dk, dv = merge_heads(dheads.q), merge_heads(dheads.k), merge_heads(dheads.v)  # undoes 1
-        dx = project(dq, params["Wq"].T)  # x was used three times, so three gradients add up
-        dx = project(dk, params["Wk"].T, plus=dx)
-        dx = project(dv, params["Wv"].T, plus=dx)
+        params, dout = self.params, by_token(as_gradient(dout, x.shape, self.dtype))
+        dmerged = ops.matmul(dout, params["Wo"].T)  # undoes 4
+        dheads = self.core.backward(self._split(dmerged, x))  # undoes 3 and 2
+        dq, dk, dv = _merge(dheads.q), _merge(dheads.k), _merge(dheads.v)  # undoes 1
+        # x was used three times, so three gradients add up.
+        dx = ops.sum_of_matmuls([(dq, params["Wq"].T), (dk, params["Wk"].T), (dv, params["Wv"].T)])
 
-        uses = {"q": (x, dq), "k": (x, dk), "v": (x, dv), "o": (merged, dout)}
-        grads = {f"W{part}": weight_gradient(source, dy) for part, (source, dy) in uses.items()}
+        x_T, merged_T = by_token(x).T, by_token(merged).T
+        dWq, dWk, dWv, dWo = ops.matmuls([(x_T, dq), (x_T, dk), (x_T, dv), (merged_T, dout)])
+        grads = {"Wq": dWq, "Wk": dWk, "Wv": dWv, "Wo": dWo}
         if "bq" in params:
-            grads |= {f"b{part}": ops.column_sums(dy) for part, (_, dy) in uses.items()}
-        return dx, grads | {name: it for name, it in (("bias", dheads.bias), ("sinks", dheads.sinks)) if it is not None}
+            grads |= {f"b{part}": ops.column_sums(dy) for part, dy in zip("qkvo", (dq, dk, dv, dout), strict=True)}
+        grads |= {name: it for name, it in (("bias", dheads.bias), ("sinks", dheads.sinks)) if it is not None}
+        return dx.reshape(x.shape), grads
 
-    def _project(self, x: NDArray, part: str) -> NDArray:
-        return project(x, self.params[f"W{part}"], self.params.get(f"b{part}"))
+    def _split(self, tokens: NDArray, x: NDArray) -> NDArray:
+        """(tokens, heads · D) to (..., heads, L, D), with x's batch axes."""
+        columns = tokens.shape[1]
+        return split_heads(tokens.reshape(*x.shape[:-1], columns), columns * self.heads // self.width)
 
     def _options(self, for_this_call: Options) -> Any:
         options = {**self.options, **for_this_call}
@@ -157,6 +160,11 @@ class PlainHeads(Layer):
 
 
 _CORES: dict[str, type[FusedHeads | PlainHeads]] = {"fused": FusedHeads, "plain": PlainHeads}
+
+
+def _merge(heads: NDArray) -> NDArray:
+    """(..., heads, L, D) to a dense (tokens, heads · D). The fused kernel's results are laid out so already."""
+    return np.ascontiguousarray(by_token(merge_heads(heads)))
 
 
 def check_heads(width: int, heads: int, kv_heads: int) -> None:

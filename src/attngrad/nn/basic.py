@@ -23,15 +23,19 @@ INITIAL_STD = 0.02  # GPT-2's
 IGNORED = -100  # the target that marks padding, as in PyTorch
 
 
-def project(x: NDArray, W: NDArray, plus: NDArray | None = None) -> NDArray:
-    """x @ W + plus, where `plus` is one row or has the result's shape."""
-    rows = x.reshape(-1, x.shape[-1])
-    return ops.matmul(rows, W, plus).reshape(*x.shape[:-1], W.shape[1])
+def by_token(x: NDArray) -> NDArray:
+    """(..., width) as a matrix."""
+    return x.reshape(-1, x.shape[-1])
+
+
+def project(x: NDArray, W: NDArray, b: NDArray | None = None) -> NDArray:
+    """x @ W + b."""
+    return ops.matmul(by_token(x), W, b).reshape(*x.shape[:-1], W.shape[1])
 
 
 def weight_gradient(x: NDArray, dy: NDArray) -> NDArray:
     """dW = xᵀ dy for y = x W: every token used the same W, so all of them add to it."""
-    return ops.matmul(x.reshape(-1, x.shape[-1]).T, dy.reshape(-1, dy.shape[-1]))
+    return ops.matmul(by_token(x).T, by_token(dy))
 
 
 class Linear(Layer):

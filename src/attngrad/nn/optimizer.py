@@ -41,6 +41,8 @@ class AdamW:
             check_dtype(weights.dtype)
             if not (weights.flags.c_contiguous and weights.flags.writeable):
                 raise ValueError(f"{name} must be a writable, C-contiguous array, to be updated in place")
+        if len({wide_dtype(weights.dtype) for weights in params.values()}) != 1:
+            raise ValueError("params must hold at least one array, and float64 for all of them or for none")
         self.params, self.learning_rate, self.betas = dict(params), learning_rate, betas
         self.epsilon, self.weight_decay, self.clip = epsilon, weight_decay, clip
         self.steps = 0
@@ -58,7 +60,7 @@ class AdamW:
         rate = self.learning_rate if learning_rate is None else learning_rate
         check_range("learning_rate", rate)
         grads = {name: self._gradient(name, grads) for name in self.params}
-        norm = math.sqrt(sum(map(ops.sum_of_squares, grads.values())))
+        norm = math.sqrt(ops.sum_of_squares(list(grads.values())))
         if not math.isfinite(norm):
             raise FloatingPointError(f"the gradients' norm is {norm} at step {self.steps + 1}; nothing was updated")
         self.steps += 1
@@ -72,19 +74,22 @@ class AdamW:
             square_scale=1 / (1 - beta2**steps),
             epsilon=float(self.epsilon),
         )
-        for name, weights in self.params.items():
-            shrink = 1 - rate * self.weight_decay if weights.ndim > 1 else 1
-            master = self.master.get(name, weights)
-            ops.adamw(weights, master, grads[name], self.mean[name], self.square[name], rule, float(shrink))
+        groups = [
+            (weights, self.master.get(name, weights), grads[name], self.mean[name], self.square[name])
+            for name, weights in self.params.items()
+        ]
+        ops.adamw(rule._replace(shrink=1 - rate * self.weight_decay), [it for it in groups if it[0].ndim > 1])
+        ops.adamw(rule, [it for it in groups if it[0].ndim <= 1])
         return norm
 
     def _gradient(self, name: str, grads: Mapping[str, NDArray]) -> NDArray:
         weights = self.params[name]
         if name not in grads:
             raise ValueError(f"grads has no entry for the parameter {name}")
-        if np.shape(grads[name]) != weights.shape:
-            raise ValueError(f"the gradient of {name} has shape {np.shape(grads[name])}; expected {weights.shape}")
-        return as_floats(name, np.atleast_1d(grads[name]), weights.dtype)
+        gradient = np.asarray(grads[name])
+        if gradient.shape != weights.shape:
+            raise ValueError(f"the gradient of {name} has shape {gradient.shape}; expected {weights.shape}")
+        return as_floats(name, gradient.ravel())
 
 
 def warmup_cosine(step: int, steps: int, peak: float = 1e-3, floor: float = 1e-4, warmup: int = 100) -> float:

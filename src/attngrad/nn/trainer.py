@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from attngrad.nn.gpt import GPT
+from attngrad.nn.heap import keep_freed_memory
 from attngrad.nn.layer import check_count, check_range
 from attngrad.nn.optimizer import AdamW, warmup_cosine
 
@@ -48,6 +49,7 @@ class Trainer:
         if tokens.ndim != 1:
             raise ValueError(f"tokens has shape {tokens.shape}; expected one sequence")
         check_text_size(len(tokens), model.config.length)
+        keep_freed_memory()
         self.model, self.recipe = model, recipe
         self.training_tokens, self.held_out = np.split(tokens, [len(tokens) - len(tokens) // HELD_OUT_SHARE])
         betas = recipe.beta1, recipe.beta2
