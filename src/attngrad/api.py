@@ -40,9 +40,9 @@ def attention(
     """
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(q, torch.Tensor):
-        from attngrad.torch.adapter import attend
+        import attngrad.torch.adapter
 
-        return attend(q, k, v, return_lse, backend, options)
+        return attngrad.torch.adapter.attend(q, k, v, return_lse, backend, options)
     if isinstance(q, np.ndarray):
         return explicit.attend(q, k, v, return_lse, backend, options)
     jax = sys.modules.get("jax")

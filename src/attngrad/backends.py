@@ -10,7 +10,7 @@ from attngrad.problem import Array, Forward, Gradients, Problem, Tangents
 _MODULES = {"reference": "attngrad.reference.backend", "cpu": "attngrad.cpu", "triton": "attngrad.gpu"}
 _HIGHER_MODULES = {
     "reference": "attngrad.reference.higher_backend",
-    "cpu": "attngrad.reference.higher_backend",
+    "cpu": "attngrad.cpu.higher",
     "triton": "attngrad.torch.blockwise",
 }
 

@@ -102,8 +102,7 @@ CURVATURE = Pass("curvature", BACKWARD.inputs + _TANGENTS, _GRADIENTS + TANGENT.
 
 def split(call: Call, arrays: Arrays) -> tuple[Problem, Arrays]:
     """A pass's flat inputs, as the problem and the rest."""
-    count = len(PROBLEM_ARRAYS)
-    return Problem(call.settings, *arrays[:count]), arrays[count:]
+    return Problem(call.settings, *arrays[: len(PROBLEM_ARRAYS)]), arrays[len(PROBLEM_ARRAYS) :]
 
 
 def absent(arrays: Arrays) -> bool:

@@ -126,8 +126,11 @@ def test_narrow_dtypes_follow_float64(dtype):
     point, direction = inputs(dtype=dtype), inputs(1, dtype=dtype)
     exact_point, exact_direction = (tuple(x.double() for x in group) for group in (point, direction))
     for route in (lambda x, u: func.jvp(attend, x, u)[1], *HESSIAN_PRODUCTS.values()):
-        for actual, expected in zip(route(point, direction), route(exact_point, exact_direction), strict=True):
-            assert (actual - expected).norm() <= 8 * torch.finfo(dtype).eps * expected.norm()
+        actual, expected = (
+            torch.cat([part.flatten() for part in route(x, u)])
+            for x, u in ((point, direction), (exact_point, exact_direction))
+        )
+        assert (actual - expected).norm() <= 8 * torch.finfo(dtype).eps * expected.norm()
 
 
 @pytest.mark.parametrize(

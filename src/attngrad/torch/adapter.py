@@ -35,7 +35,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, return_lse: bool, backend: str | Non
 def checked(q: Tensor, k: Tensor, v: Tensor, backend: str | None, options: Options) -> tuple[str, Problem]:
     """The name of the back end that serves a call, and the call after autocast and every check."""
     device = q.device
-    kind = device.type
+    kind = "cpu" if q.is_cpu else device.type  # which is slow to read
     if kind not in _DEVICE_BACKENDS:
         raise ValueError(f"q is on {device}; attngrad serves cpu and cuda tensors")
     if kind != "meta" and torch.is_autocast_enabled(kind):

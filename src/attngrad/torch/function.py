@@ -220,10 +220,9 @@ def _save(ctx: Any, call: Call, tensors: Arrays) -> None:
     ctx.save_for_forward(*tensors)
 
 
-def _as_point(saved: Arrays) -> Arrays:
+def _as_point(saved: Any) -> Arrays:
     """Attention's saved tensors as inputs of another pass, whose rules already count how out moves with q, k and v."""
-    *problem, wide_out, statistics = saved
-    return *problem, wide_out.detach(), statistics  # type: ignore[union-attr]
+    return (*saved[:-2], saved[-2].detach(), saved[-1]) if torch.is_grad_enabled() else saved
 
 
 def _upstream(point: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor, Tensor | None]:
