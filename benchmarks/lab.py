@@ -25,6 +25,11 @@ CASES = [
     ("memory, the length", "memory", {}, "[name=length]", ["3000", "5000"]),
 ]
 
+FILL_CELLS = """(inputs) => inputs.forEach((input, index) => {
+    input.value = Math.sin(index * index).toFixed(1);
+    input.dispatchEvent(new Event("input", { bubbles: true }));
+})"""
+
 # A task queued from an animation frame runs once that frame is laid out and painted.
 TIME_AN_EDIT = """(input, value) => new Promise((resolve) => {
     const main = document.querySelector("main"), start = performance.now();
@@ -45,7 +50,8 @@ def time_edits(screen: Screen) -> bool:
         screen.open(page)
         for field, value in fields.items():
             screen.fill(field, value)
-        edited = screen.page.locator(selector).first
+        screen.page.locator(".cell input").evaluate_all(FILL_CELLS)
+        edited = screen.settled().page.locator(selector).first
         edited.scroll_into_view_if_needed()
         times = [edited.evaluate(TIME_AN_EDIT, values[edit % 2]) for edit in range(EDITS)]
         medians.append(statistics.median(times))
@@ -55,6 +61,7 @@ def time_edits(screen: Screen) -> bool:
 
 def photograph(screen: Screen, path: str) -> None:
     screen.open("head").press("dK", role="tab")
+    screen.page.locator("#bench ~ section").evaluate_all("rest => rest.forEach((part) => part.remove())")
     screen.cell("dK", 1, 2).hover()
     screen.page.screenshot(path=path, animations="disabled")
 
@@ -64,7 +71,7 @@ def main() -> int:
     parser.add_argument("--screenshot", metavar="FILE", help="save a picture instead of timing")
     path = parser.parse_args().screenshot
     with running_lab("--port", "0", "--no-browser") as (_, address), chromium() as browser:
-        page = browser.new_page(viewport={"width": 1360, "height": 880}, device_scale_factor=1.5 if path else 1)
+        page = browser.new_page(viewport={"width": 1360, "height": 926}, device_scale_factor=1.5 if path else 1)
         if not path:
             return 0 if time_edits(Screen(page, address)) else 1
         photograph(Screen(page, address), path)

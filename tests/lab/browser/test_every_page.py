@@ -20,3 +20,14 @@ def test_questions_in_a_narrow_window(screen, name):
         assert answer.value.ok
         assert answer.value.request.post_data_json.items() >= question["fields"].items()
         assert screen.settled().page.evaluate("document.documentElement.scrollWidth") == 390
+
+
+@pytest.mark.parametrize("name", ["head", "heads"])
+def test_the_diagram_fits_every_window(screen, name):
+    screen.open(name)
+    for preset in read_lesson(name)["presets"][:2]:
+        screen.press(preset["name"])
+        for width in 390, 800, 1100, 1440:
+            screen.page.set_viewport_size({"width": width, "height": 800})
+            screen.page.evaluate("new Promise(requestAnimationFrame)")  # the resize event comes before a frame
+            assert screen.page.locator(".scroller").evaluate("room => room.scrollWidth - room.clientWidth") == 0

@@ -17,7 +17,7 @@ def test_the_worked_examples(screen):
     assert screen.figure("largest in J") == "9.08e−5"
 
     screen.press("A hidden score")
-    assert screen.texts("p")[0][4] == screen.texts("dz (short way)")[0][4] == "0"
+    assert screen.texts("p")[0][3] == screen.texts("dz (short way)")[0][3] == "0"
 
 
 def test_typing_dragging_and_resizing(screen):

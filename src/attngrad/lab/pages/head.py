@@ -34,6 +34,7 @@ def compute(form: Form) -> dict[str, Any]:
     terms = add_head(sheet, steps, back, terms)
     from_output = (dO * steps.O).sum(axis=-1, keepdims=True)
     sheet.add("dO·O", from_output, (terms["dO"] * terms["O"]).sum(axis=-1, keepdims=True), largest(back.dA))
+    sheet.figures["alignment"] = "The mask lines up the last query with the last key." * (causal and queries != keys)
     return sheet.as_json(tiles=_add_tiles(sheet, steps, back, dO, terms, tile, position))
 
 

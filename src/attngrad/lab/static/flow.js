@@ -5,17 +5,23 @@ import { all, svg } from "./dom.js";
 const DETOUR = 16; // pixels between a wire and the nodes that it goes around
 const CORNER = 8;
 const ARROW = 8;
+const NARROWEST_NUMBER = 36; // no layout has a narrower column of numbers
 
 export class Flow {
-  #wires = [];
+  #wires;
+  #fitted;
   #step = 0;
   #canvas = svg("svg", { class: "wires", "aria-hidden": "true" });
   #tabs = all("[role=tab]");
   #panels = all("[role=tabpanel]");
 
-  /** A step's panel names the nodes that it `data-makes`, `data-takes` and reads as `data-saved`. */
-  constructor(root) {
+  /**
+   * Each wire is [from, to, route, kind]; it runs "along" the flow, "across" it, or "over" or "under" other nodes.
+   * A step's panel names the nodes that it `data-makes`, `data-takes` and reads as `data-saved`.
+   */
+  constructor(root, wires) {
     this.root = root;
+    this.#wires = wires;
     root.append(this.#canvas);
     this.#tabs.forEach((tab, index) => {
       tab.onclick = () => this.select(index);
@@ -27,15 +33,31 @@ export class Flow {
       };
     });
     document.querySelector("[data-next-step]").onclick = () => this.select(this.#step + 1);
-    this.resizing = new ResizeObserver(() => this.#drawWires());
-    this.resizing.observe(root);
+    const resizing = new ResizeObserver(() => this.#drawWires());
+    for (const part of [root, ...all("[data-node]", root)]) resizing.observe(part);
+    addEventListener("resize", () => this.fit());
+    document.fonts.addEventListener("loadingdone", () => this.fit());
+    this.select(0);
   }
 
-  /** Each wire is [from, to, route, kind]. Routes: "along" the flow, "across" it, or "over" or "under" the nodes between. */
-  connect(wires) {
-    this.#wires = wires;
-    for (const node of all("[data-node]", this.root)) this.resizing.observe(node);
-    this.select(this.#step);
+  /** Take the first layout that fits the window: wide, compact, or turned on its side. */
+  fit() {
+    const room = this.root.parentElement;
+    const fits = () => room.scrollWidth <= room.clientWidth;
+    const columns = all(".lane.backward .cells:not(.small) > :first-child > .cell", this.root).length;
+    // Trying a layout is slow with large tables: skip the hopeless, and keep the last choice while it still holds.
+    if (columns * NARROWEST_NUMBER > innerWidth) {
+      this.#fitted = null;
+      this.root.classList.remove("compact");
+      this.root.classList.add("turned");
+      return;
+    }
+    const sizes = [innerWidth, ...all("[data-table]", this.root).map((grid) => grid.dataset.built)].join();
+    if (sizes === this.#fitted && (this.root.classList.contains("turned") || fits())) return;
+    this.#fitted = sizes;
+    this.root.classList.remove("compact", "turned");
+    if (!fits()) this.root.classList.add("compact");
+    if (!fits()) this.root.classList.replace("compact", "turned");
   }
 
   select(step) {
@@ -47,6 +69,7 @@ export class Flow {
     });
     for (const node of all("[data-node]", this.root)) node.dataset.part = this.#partOf(node.dataset.node);
     this.#drawWires();
+    for (const wire of this.#canvas.children) wire.classList.add("stepped");
   }
 
   #partOf(name) {
@@ -55,8 +78,8 @@ export class Flow {
   }
 
   #drawWires() {
-    // A narrow window turns the diagram on its side. Wires are routed as if it were wide, with x and y exchanged.
-    const turned = getComputedStyle(this.root).getPropertyValue("--turned") === "1";
+    // The wires of a turned diagram are routed as if it were wide, with x and y exchanged.
+    const turned = this.root.classList.contains("turned");
     const origin = this.root.getBoundingClientRect();
     const boxes = {};
     for (const node of all("[data-node]:not([hidden])", this.root)) {

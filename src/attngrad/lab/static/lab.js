@@ -1,8 +1,8 @@
 // What every page does: keep its fields, have the server compute them, and show the answer or the faults.
 
-import { all, byId } from "./dom.js";
+import { all, byId, setText } from "./dom.js";
 import { startQuestions } from "./questions.js";
-import { cellsAt, drawTable } from "./tables.js";
+import { cellsAt, drawTable, grids } from "./tables.js";
 import { startWorking } from "./working.js";
 
 // Longer than the server accepts, so a huge paste is still refused beside its field, but is never sent whole.
@@ -86,12 +86,12 @@ export class Lab {
 
   #show(answer) {
     this.#main.classList.toggle("stale", "faults" in answer);
-    byId("trouble").textContent = answer.trouble ?? "";
+    setText(byId("trouble"), answer.trouble ?? "");
     if (!answer.faults) {
       this.view = answer;
-      for (const grid of all("[data-table]")) drawTable(grid, answer.tables[grid.dataset.table]);
-      for (const node of all("[data-shape]")) node.textContent = answer.tables[node.dataset.shape]?.shape ?? "";
-      for (const node of all("[data-figure]")) node.textContent = answer.figures[node.dataset.figure];
+      for (const grid of grids) drawTable(grid, answer.tables[grid.dataset.table]);
+      for (const node of all("[data-shape]")) setText(node, answer.tables[node.dataset.shape]?.shape ?? "");
+      for (const node of all("[data-figure]")) setText(node, answer.figures[node.dataset.figure]);
       this.#showFields();
       this.draw(answer, this);
       this.refreshWorking();
@@ -108,11 +108,11 @@ export class Lab {
       const value = this.fields[input.name];
       if (input.type === "checkbox") input.checked = value;
       else if (input.type === "radio") input.checked = input.value === String(value);
-      else showText(input, value);
+      else showTyped(input, value);
     }
     for (const input of all(".cell input")) {
       const { name, row, column } = input.parentElement.dataset;
-      showText(input, this.fields[name][row]?.[column] ?? 0);
+      showTyped(input, this.fields[name][row]?.[column] ?? 0);
     }
     for (const button of all("[data-preset]")) {
       const { fields } = this.lesson.presets.find(({ name }) => name === button.dataset.preset);
@@ -122,7 +122,7 @@ export class Lab {
 }
 
 // Writing the same text again would move the caret of someone who is typing.
-function showText(input, value) {
+function showTyped(input, value) {
   if (input.value !== String(value)) input.value = value;
 }
 
@@ -135,6 +135,6 @@ function showFaults(faults) {
   for (const place of all("[data-fault]")) {
     const fault = faults.find(({ field }) => field === place.dataset.fault);
     const where = fault?.cell ? `Row ${fault.cell[0] + 1}, column ${fault.cell[1] + 1}: ` : "";
-    place.textContent = fault ? where + fault.message : "";
+    setText(place, fault ? where + fault.message : "");
   }
 }

@@ -1,11 +1,15 @@
 // Tables as heat maps. Each is one stop for Tab, and the arrow keys move inside it.
 
-import { all, html } from "./dom.js";
+import { all, html, resize, setText } from "./dom.js";
 
 const MOVES = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] };
+const shades = new WeakMap();
 
-export const cellsAt = (name, row, column, root = document) =>
-  all(`.cell[data-name="${name}"][data-row="${row}"][data-column="${column}"]`, root);
+export const grids = all("[data-table]");
+
+/** A table may be on the page more than once. */
+export const cellsAt = (name, row, column) =>
+  grids.flatMap((grid) => (grid.dataset.table === name && grid.children[row]?.children[column]) || []);
 
 export function drawTable(grid, table) {
   if (!table) return;
@@ -14,8 +18,10 @@ export function drawTable(grid, table) {
   table.rows.forEach((cells, row) =>
     cells.forEach(({ text, shade }, column) => {
       const cell = grid.children[row].children[column];
-      if (showsText) cell.textContent = text;
-      else if (!cell.firstChild) cell.ariaLabel = text;
+      if (showsText) setText(cell, text);
+      else if (!cell.firstChild && cell.ariaLabel !== text) cell.ariaLabel = text;
+      if (shades.get(cell) === shade) return;
+      shades.set(cell, shade);
       cell.dataset.sign = shade === null ? "hidden" : shade < 0 ? "negative" : "positive";
       cell.style.setProperty("--shade", Math.abs(shade) ** 0.7); // so that small values still show their sign
     }),
@@ -31,16 +37,15 @@ function build(grid, { rows, block, shape }) {
       const labels = { "aria-label": `${name}, row ${row + 1}, column ${column + 1}`, "aria-describedby": `fault-${name}` };
       cell.append(html("input", { ...labels, autocomplete: "off", autocapitalize: "off", spellcheck: "false" }));
     }
-    focusable(cell).tabIndex = row || column ? -1 : 0;
+    focusable(cell).tabIndex = -1;
     return cell;
   };
-  const buildRow = (cells, row) =>
-    html(
-      "div",
-      { role: "row", class: row && row % block === 0 ? "next-block" : "" },
-      ...cells.map((_, column) => buildCell(row, column)),
-    );
-  grid.replaceChildren(...rows.map(buildRow));
+  resize(grid, rows.length, () => html("div", { role: "row" }));
+  [...grid.children].forEach((line, row) => {
+    resize(line, rows[row].length, (column) => buildCell(row, column));
+    line.classList.toggle("next-block", row > 0 && row % block === 0);
+  });
+  if (!grid.querySelector('[tabindex="0"]')) focusable(grid.firstChild.firstChild).tabIndex = 0;
   grid.style.setProperty("--columns", rows[0].length);
   grid.dataset.built = shape;
   Object.assign(grid, { role: "grid", ariaLabel: name, onkeydown: move });

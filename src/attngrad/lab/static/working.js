@@ -21,8 +21,10 @@ export function startWorking(currentTables) {
     const { working, remark } = tables[name].rows[row][column];
     const quote = (kind, name, row, column) => {
       for (const cell of cellsAt(name, row, column)) cell.classList.add(kind);
-      const label = `${name} [${Number(row) + 1}, ${Number(column) + 1}]`;
-      const number = html("b", {}, tables[name].rows[row][column].precise);
+      const { rows } = tables[name];
+      const place = rows.length === 1 ? [column] : rows[0].length === 1 ? [row] : [row, column];
+      const label = `${name} [${place.map((index) => Number(index) + 1).join(", ")}]`;
+      const number = html("b", {}, rows[row][column].precise);
       return html("span", { class: `quote of-${kind}` }, number, html("small", {}, label));
     };
     const parts = (working ?? "")

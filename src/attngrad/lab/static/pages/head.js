@@ -3,7 +3,7 @@ import { Flow } from "../flow.js";
 import { Lab } from "../lab.js";
 import { cellsAt } from "../tables.js";
 
-new Flow(byId("flow")).connect([
+const flow = new Flow(byId("flow"), [
   ["Q", "S", "over", "forward"],
   ["K", "S", "along", "forward"],
   ["S", "A", "along", "forward"],
@@ -29,6 +29,7 @@ new Lab(({ tiles: { position, count, states } }, lab) => {
       if (state !== "live") cell.textContent = { waiting: "", forgotten: "✓", skipped: "skip" }[state];
     }),
   );
+  flow.fit();
   byId("previous-tile").onclick = () => lab.set("position", position > 1 ? position - 1 : count);
   byId("next-tile").onclick = () => lab.set("position", position < count ? position + 1 : 1);
 });

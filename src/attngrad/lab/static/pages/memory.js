@@ -27,7 +27,7 @@ function ledgerRow({ texts, share, band }) {
 
 // The server gives every place as a fraction of its axis.
 function drawChart({ chart: { lengths, bands, other, x_ticks, y_ticks, capacity, now }, figures }) {
-  const width = chart.clientWidth - MARGIN.left - MARGIN.right;
+  const width = Math.max(1, chart.clientWidth - MARGIN.left - MARGIN.right);
   const height = chart.clientHeight - MARGIN.top - MARGIN.bottom;
   const x = (fraction) => MARGIN.left + fraction * width;
   const y = (fraction) => MARGIN.top + (1 - fraction) * height;

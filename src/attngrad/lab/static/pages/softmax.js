@@ -1,12 +1,10 @@
-import { byId, html } from "../dom.js";
+import { byId, html, resize } from "../dom.js";
 import { Lab } from "../lab.js";
 
 new Lab(({ tables, sliders }, lab) => {
   const faders = byId("faders");
-  if (faders.children.length !== sliders.length) {
-    faders.replaceChildren(...sliders.map((_, column) => fader(lab, column)));
-    byId("bars").replaceChildren(...sliders.map(() => html("i")));
-  }
+  resize(faders, sliders.length, (column) => fader(lab, column));
+  resize(byId("bars"), sliders.length, () => html("i"));
   sliders.forEach((score, column) => {
     // An answer that arrives in the middle of a drag must not pull the slider back.
     if (faders.children[column] !== document.activeElement) faders.children[column].value = score;
