@@ -82,7 +82,7 @@ class Screen:
         return [[number(text) for text in row] for row in self.texts(table)]
 
     def figure(self, name):
-        return self.page.locator(f'[data-figure="{name}"]').first.inner_text()
+        return self.page.locator(f'[data-figure="{name}"]').first.text_content()
 
     def fault(self, field):
         return self.page.locator(f'[data-fault="{field}"]').inner_text()
