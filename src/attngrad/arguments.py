@@ -294,7 +294,8 @@ class _ArrayOptions:
 
     def seed(self, value: Any) -> Any:
         if not isinstance(value, self.framework.array_type):
-            return (_integer("seed", value, -(2**63), 2**64 - 1) + 2**63) % 2**64 - 2**63
+            number = _integer("seed", value, -(2**63), 2**64 - 1)
+            return number if number < 2**63 else number - 2**64
         seed: Array = value
         _check_dtype("seed", seed, "integer")
         if seed.ndim:

@@ -15,8 +15,23 @@ from attngrad.cpu.ir.storage import read_number, write
 from attngrad.cpu.ir.system import free, local_word
 from attngrad.cpu.ir.tile import Pointer, Tile, load, part, tile_of, transposed
 from attngrad.cpu.kernel import allocate, claim_task, claim_thread_number, round_up, take, take_tile
+from attngrad.cpu.lookahead import expect_block, expect_keys, expect_next_task, expect_patch
 from attngrad.cpu.pattern import Pattern, hash_keys, hash_rows, is_kept, take_pattern
-from attngrad.cpu.plan import QUERY_TILE, SEED, SINKS, STATISTICS, K, Plan, Q, V, has, locate, query_table
+from attngrad.cpu.plan import (
+    BIAS,
+    QUERY_TILE,
+    SEED,
+    SINKS,
+    STATISTICS,
+    K,
+    Plan,
+    Q,
+    V,
+    has,
+    key_table,
+    locate,
+    query_table,
+)
 from attngrad.cpu.scores import (
     adjust_scores,
     match,
@@ -29,12 +44,14 @@ from attngrad.cpu.scores import (
     take_scoring,
     turn_queries,
 )
-from attngrad.cpu.table import cell, read_rows, write_rows
+from attngrad.cpu.table import cell, expect_rows, read_rows, take_lines, write_rows
 from attngrad.cpu.tiles import clear, pair_columns, pair_rows, transpose
 from attngrad.cpu.turns import (
     AFTER_GRADIENTS,
     DBIAS,
+    DK,
     DQ,
+    DV,
     ROW_GRADIENTS,
     UNSHARED,
     await_turn,
@@ -59,6 +76,7 @@ class Rows(NamedTuple):
 def _take_scratch(cursor: Pointer, plan: Plan, like: Real) -> tuple:
     rows = min(plan.block_tiles * QUERY_TILE, plan.rows)
     return (
+        take_lines(cursor),
         take_view(cursor, plan, like),
         take_scoring(cursor, plan, like),
         take_pattern(cursor, plan),
@@ -78,7 +96,9 @@ def backward(plan: Plan, like: Real) -> None:
     cursor, settled, thread, paired = local_word(), local_word(), claim_thread_number(plan), plan.paired
     _take_scratch(cursor, plan, like)
     memory = allocate(plan, cursor)
-    view, scoring, pattern, q, dout, k_side, v_side, weights, dscores, dq, rows = _take_scratch(cursor, plan, like)
+    lines, view, scoring, pattern, q, dout, k_side, v_side, weights, dscores, dq, rows = _take_scratch(
+        cursor, plan, like
+    )
     while memory:
         task = claim_task(plan)
         if task >= plan.heads * plan.blocks:
@@ -109,14 +129,25 @@ def backward(plan: Plan, like: Real) -> None:
             pair_rows(k_rows, keys, q.size, paired)
             v = read_keys(plan, v_side, view, V, head, first_key)
             v = pair_columns(v_side.pairs, v, keys, dout.size, paired)
+            lines[0] = 0
+            if first_key + plan.key_tile < block.end_key:
+                expect_keys(plan, lines, head, first_key + plan.key_tile)
+            else:
+                expect_next_task(plan, lines, task, ((OUT, dout.size), (DOUT, dout.size), (Q, q.size)))
+                expect_block(plan, lines, DQ, block, q.size)
+                if plan.keys <= 2 * plan.key_tile and index == 0:
+                    for array, size in (DK, q.size), (DV, dout.size):
+                        expect_rows(lines, key_table(plan, array, head), 0, plan.keys, 0, size)
             await_turn(plan, task, first_key, settled)
             for tile in range(block.tiles - 1, -1, -1):  # downwards like the blocks, so their size changes no bits
                 patch = patch_of(plan, view, block, tile)
                 if not patch.keys:
                     continue
-                match(plan, weights, k, q, patch, score_factor(plan))
+                for array in DBIAS, BIAS:
+                    expect_patch(plan, lines, array, block, patch, -1)
+                match(plan, weights, k, q, patch, score_factor(plan), lines)
                 adjust_scores(plan, weights, scoring, view, block, patch)
-                match(plan, dscores, v, dout, patch, plan.keep_factor)
+                match(plan, dscores, v, dout, patch, plan.keep_factor, lines)
                 _softmax_backward(plan, weights, dscores, rows, pattern, patch)
                 add_bias_gradient(plan, dscores, view, block, patch)
                 if plan.softcap:
@@ -125,12 +156,12 @@ def backward(plan: Plan, like: Real) -> None:
                 lane, spare = patch.lane >> paired, scoring.turned
                 left, shape = pair_columns(spare, weights, patch.keys, patch.rows, paired), (patch.keys, patch.rows)
                 dv, dk = part(sums.v, patch.first_key, 0), part(sums.k, patch.first_key, 0)
-                add_product(dv, left, part(dout.rows, lane, 0), (*shape, dout.size), plan.keep_factor, paired)
+                add_product(dv, left, part(dout.rows, lane, 0), (*shape, dout.size), plan.keep_factor, paired, lines)
                 left = pair_columns(spare, dscores, patch.keys, patch.rows, paired)
-                add_product(dk, left, part(q.rows, lane, 0), (*shape, q.size), plan.scale, paired)
+                add_product(dk, left, part(q.rows, lane, 0), (*shape, q.size), plan.scale, paired, lines)
                 pair_rows(dscores, patch.keys, patch.rows, paired)
                 right, turned = part(k_rows, patch.offset >> paired, 0), (patch.rows, patch.keys, q.size)
-                add_product(part(dq, patch.lane, 0), transposed(dscores), right, turned, plan.scale, paired)
+                add_product(part(dq, patch.lane, 0), transposed(dscores), right, turned, plan.scale, paired, lines)
 
         close_sums(plan, sums, task, block)
         write_rows(query_table(plan, DQ, head), dq, block.first_row, block.rows, 0, q.size, 0)

@@ -44,7 +44,10 @@ class _WholeLibrary(codegen.JITCodeLibrary):
 
 
 def compiled(function: Callable[..., Any], forceinline: bool = False) -> Any:
-    """Like `numba.njit`, for a function that only other compiled code calls. It may not allocate arrays."""
+    """Like `numba.njit`, for a function that only other compiled code calls. It may not allocate arrays.
+
+    The only default that its parameters may have is None.
+    """
 
     @functools.cache
     def translate(arguments: tuple) -> Any:
@@ -57,7 +60,8 @@ def compiled(function: Callable[..., Any], forceinline: bool = False) -> Any:
 
     def typer(_: Any, *arguments: Any, **keywords: Any) -> Any:
         bound = signature.bind(*arguments, **keywords)
-        part = translate(tuple(map(numba.types.unliteral, bound.args)))
+        bound.apply_defaults()
+        part = translate(tuple(numba.types.unliteral(kind or numba.types.none) for kind in bound.args))
 
         def lower(context: Any, builder: Any, _: Any, values: list[Any]) -> Any:
             context.add_linking_libs([part.library])

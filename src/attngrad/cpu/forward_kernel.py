@@ -12,8 +12,25 @@ from attngrad.cpu.ir.storage import read_number, write
 from attngrad.cpu.ir.system import atomic_add, free, local_word
 from attngrad.cpu.ir.tile import Pointer, Tile, load, part, pointer_at, store, tile_of, transposed
 from attngrad.cpu.kernel import allocate, claim_task, pitch_for, round_up, take, take_tile
+from attngrad.cpu.lookahead import expect_block, expect_keys, expect_next_task, expect_patch
 from attngrad.cpu.pattern import Pattern, hash_keys, hash_rows, is_kept, take_pattern
-from attngrad.cpu.plan import OWN_ARRAYS, QUERY_TILE, SEED, SINKS, STATISTICS, K, Plan, Q, V, has, locate, query_table
+from attngrad.cpu.plan import (
+    BIAS,
+    OWN_ARRAYS,
+    QUERY_TILE,
+    SEED,
+    SINKS,
+    STATISTICS,
+    K,
+    Plan,
+    Q,
+    V,
+    counter,
+    has,
+    locate,
+    query_table,
+    shared_address,
+)
 from attngrad.cpu.scores import (
     adjust_scores,
     match,
@@ -26,7 +43,7 @@ from attngrad.cpu.scores import (
     take_scoring,
     turn_queries,
 )
-from attngrad.cpu.table import cell, read_rows, write_rows
+from attngrad.cpu.table import cell, read_rows, take_lines, write_rows
 from attngrad.cpu.tiles import clear, pair_columns, pair_rows
 from attngrad.cpu.visibility import Block, Patch, open_block, patch_of, survey_keys, take_view
 
@@ -47,6 +64,7 @@ def _take_scratch(cursor: Pointer, plan: Plan, like: Real) -> tuple:
     rows = min(plan.block_tiles * QUERY_TILE, plan.rows)
     out = take_tile(cursor, rows, plan.value_size, like)
     return (
+        take_lines(cursor),
         take_view(cursor, plan, like),
         take_scoring(cursor, plan, like),
         take_pattern(cursor, plan),
@@ -63,7 +81,7 @@ def forward(plan: Plan, like: Real) -> None:
     cursor = local_word()
     _take_scratch(cursor, plan, like)
     memory = allocate(plan, cursor)
-    view, scoring, pattern, q, k_side, v_side, weights, running = _take_scratch(cursor, plan, like)
+    lines, view, scoring, pattern, q, k_side, v_side, weights, running = _take_scratch(cursor, plan, like)
     split_keys = round_up((plan.keys + plan.splits - 1) // plan.splits, plan.key_tile)
     while memory:
         task, split = divmod(claim_task(plan), plan.splits)
@@ -87,16 +105,24 @@ def forward(plan: Plan, like: Real) -> None:
             k = pair_columns(k_side.pairs, k, keys, k_side.size, plan.paired)
             v = read_keys(plan, v_side, view, V, head, first_key)
             pair_rows(v, keys, v_side.size, plan.paired)
+            lines[0] = 0
+            if first_key + plan.key_tile < end:
+                expect_keys(plan, lines, head, first_key + plan.key_tile)
+            else:
+                expect_next_task(plan, lines, task, ((Q, q.size),))
+                for array in OUT, WIDE_OUT:
+                    expect_block(plan, lines, array, block, v_side.size)
             for tile in range(block.tiles):
                 patch = patch_of(plan, view, block, tile)
                 if patch.keys:
-                    match(plan, weights, k, q, patch, score_factor(plan))
+                    expect_patch(plan, lines, BIAS, block, patch, 1)
+                    match(plan, weights, k, q, patch, score_factor(plan), lines)
                     adjust_scores(plan, weights, scoring, view, block, patch)
                     _softmax_step(plan, weights, running, pattern, patch)
                     pair_rows(weights, patch.keys, patch.rows, plan.paired)
                     out, values = part(running.out, patch.lane, 0), part(v, patch.offset >> plan.paired, 0)
                     shape = (patch.rows, patch.keys, v_side.size)
-                    shrink_and_add_product(out, transposed(weights), values, shape, running.shrink, plan.paired)
+                    shrink_and_add_product(out, transposed(weights), values, shape, running.shrink, plan.paired, lines)
 
         if plan.splits == 1 or _merge_splits(plan, running, block, task, split):
             _finish(plan, running, block)
@@ -147,14 +173,14 @@ def _softmax_step(plan: Plan, scores: Tile, running: Running, pattern: Pattern, 
 def _merge_splits(plan: Plan, running: Running, block: Block, task: int, split: int) -> bool:
     """Hand in this split of the keys. The last to do so merges them all, in a fixed order, and gets True."""
     size = round_up(plan.value_size, LANES)
-    parts = tile_of(pointer_at(plan.shared, running.out), pitch_for(size + LANES))
+    parts = tile_of(pointer_at(shared_address(plan), running.out), pitch_for(size + LANES))
     first = (block.head * plan.rows + block.first_row) * plan.splits  # a row's parts are adjacent
     for row in range(block.rows):
         own = first + row * plan.splits + split
         parts[own][size], parts[own][size + 1] = running.largest[row], running.total[row]
         for column in range(0, size, LANES):
             parts[own, column] = running.out[row, column]
-    if atomic_add(plan.counters + 8 * task, 1) < plan.splits - 1:
+    if atomic_add(counter(plan, task), 1) < plan.splits - 1:
         return False
     clear(running.out, block.rows, size)
     for row in range(block.rows):

@@ -46,14 +46,18 @@ def _build(body: Any, plan_type: Any, dtype: np.dtype) -> tuple[Any, str]:
     return function, "".join(codes.values())
 
 
+@functools.cache
+def _prepare(body: Any, plan_type: Any, dtype: np.dtype, extra: int) -> tuple[Any, Any, Any]:
+    function, codes = _build(body, plan_type, dtype)
+    return function, ctypes.c_int64 * (_HEADER // 8 + len(codes) + extra), struct.Struct(f"q{codes}{extra}q").pack_into
+
+
 def launch(body: Any, plan: Any, dtype: np.dtype, threads: int, extra: Sequence[int] = ()) -> None:
     """Run a kernel, compiling it at first. The caller keeps alive the arrays whose addresses it passes."""
-    function, codes = _build(body, plan.__class__, dtype)
-    words = _HEADER // 8 + len(codes)
-    memory = (ctypes.c_int64 * (words + len(extra)))()
+    function, memory_type, pack_into = _prepare(body, plan.__class__, dtype, len(extra))
+    memory = memory_type()
     address = ctypes.addressof(memory)
-    struct.pack_into(f"{codes}{len(extra)}q", memory, _HEADER, *plan, *extra)
-    memory[_EXTRA_WORDS] = address + 8 * words
+    pack_into(memory, 8 * _EXTRA_WORDS, address + _HEADER + 8 * len(plan), *plan, *extra)
     parallel(function, address, threads)
     if memory[_OUT_OF_MEMORY]:
         raise MemoryError(f"the {body.__name__} kernel could not get {memory[_OUT_OF_MEMORY]:,} bytes for a thread")

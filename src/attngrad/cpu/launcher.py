@@ -1,5 +1,6 @@
 """Turns a problem into a plan: how its work is cut up and shared out, and where its arrays lie."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,10 +11,10 @@ from attngrad import dropout
 from attngrad.cpu.host import HAS_BFLOAT16_DOT, LANES
 from attngrad.cpu.ir.storage import BFLOAT16, STORAGE
 from attngrad.cpu.kernel import CACHE_LINE, launch
-from attngrad.cpu.plan import FEW_ROWS, QUERY_TILE, Plan
+from attngrad.cpu.plan import QUERY_TILE, Plan
 from attngrad.cpu.threads import thread_count
 from attngrad.layout import wide_dtype
-from attngrad.problem import Array, Problem
+from attngrad.problem import Array, Problem, Settings
 
 KEY_TILE = 128
 _UNBOUNDED = 2**62 - 2**32
@@ -25,16 +26,23 @@ _TASKS_A_THREAD = 6  # enough that threads finish at about the same time
 
 def make_plan(problem: Problem) -> tuple[Plan, int]:
     """The plan, for a problem that has queries, and the number of threads to run it on."""
-    settings, q = problem.settings, problem.q
-    *batch, query_heads, queries, key_size = q.shape
-    key_heads, keys, value_size = problem.v.shape[-3:]
+    q, seed_axes = problem.q, 0 if problem.seed is None else problem.seed.ndim
+    return _plan(problem.settings, q.shape, problem.v.shape, q.dtype, seed_axes, thread_count())
+
+
+@functools.lru_cache(maxsize=64)
+def _plan(
+    settings: Settings, q_shape: tuple, v_shape: tuple, dtype: np.dtype, seed_axes: int, most_threads: int
+) -> tuple[Plan, int]:
+    *batch, query_heads, queries, key_size = q_shape
+    key_heads, keys, value_size = v_shape[-3:]
     heads, group = math.prod(batch) * key_heads, query_heads // key_heads
     rows, sizes = queries * group, key_size + value_size
     worth = heads * max(rows, LANES) * keys * sizes // _WORK_A_THREAD
-    threads = min(thread_count(), worth) if worth > 1 else 1
+    threads = max(min(most_threads, worth), 1)
 
     tiles = -(-rows // QUERY_TILE)
-    blocks = -(-tiles // max(_BLOCK_BYTES // (QUERY_TILE * max(sizes, 128) * max(q.itemsize, 4)), 1))
+    blocks = -(-tiles // max(_BLOCK_BYTES // (QUERY_TILE * max(sizes, 128) * max(dtype.itemsize, 4)), 1))
     if threads > 1:  # a long block reuses each key tile more, so shorten it only as far as sharing the work needs
         blocks = max(blocks, min(-(-_TASKS_A_THREAD * threads // heads), tiles // 2), min(-(-threads // heads), tiles))
     block_tiles = -(-tiles // blocks)
@@ -56,8 +64,8 @@ def make_plan(problem: Problem) -> tuple[Plan, int]:
         dropout.keep_factor(settings.dropout),
         settings.query_start,
         settings.key_start,
-        1 if problem.seed is None else math.prod(batch[problem.seed.ndim :]),
-        HAS_BFLOAT16_DOT and rows > max(FEW_ROWS, LANES) and STORAGE[q.dtype] == BFLOAT16,
+        math.prod(batch[seed_axes:]),
+        HAS_BFLOAT16_DOT and rows > LANES and STORAGE[dtype] == BFLOAT16,
         KEY_TILE,
         block_tiles,
         -(-tiles // block_tiles),
@@ -66,21 +74,22 @@ def make_plan(problem: Problem) -> tuple[Plan, int]:
     return plan, threads
 
 
-def run(body: Any, plan: Plan, threads: int, problem: Problem, statistics: Array, own: Sequence[Array | None]) -> None:
-    """Launch an attention kernel. Its own arrays have the axes (*batch, heads, rows, columns)."""
-    arrays = (*_problem_arrays(problem, plan), statistics, *own)
-    words = [0] * len(arrays)
-    for index, array in enumerate(arrays):
-        if array is not None:
-            words[index] = len(words)
-            words += (array.ctypes.data, STORAGE.get(array.dtype, 0), *array.shape, *array.strides)
-    launch(body, plan, wide_dtype(problem.q.dtype), min(threads, plan.heads * plan.blocks * plan.splits), words)
-
-
-def shared_memory(count: int, dtype: np.dtype) -> tuple[Array, int]:
-    """An array to keep alive, and the address in it of `count` numbers that start on a cache line."""
-    memory = np.empty(count + CACHE_LINE, dtype)
-    return memory, -(-memory.ctypes.data // CACHE_LINE) * CACHE_LINE
+def run(
+    body: Any,
+    plan: Plan,
+    threads: int,
+    problem: Problem,
+    statistics: Array,
+    own: Sequence[Array | None],
+    shared: int = 0,
+    counters: int = 0,
+) -> None:
+    """Launch an attention kernel, with that many shared numbers and counters."""
+    wide = wide_dtype(problem.q.dtype)
+    common = (np.empty(shared + CACHE_LINE, wide), np.zeros(counters, np.int64)) if counters else (None, None)
+    arrays = (*_problem_arrays(problem, plan), statistics, *common, *own)
+    words = [0 if array is None else id(array) for array in arrays]
+    launch(body, plan, wide, min(threads, plan.heads * plan.blocks * plan.splits), words)
 
 
 def _problem_arrays(problem: Problem, plan: Plan) -> tuple[Array | None, ...]:

@@ -7,7 +7,8 @@ import numpy as np
 
 from attngrad.cpu import backward_kernel, forward_kernel
 from attngrad.cpu.host import LANES
-from attngrad.cpu.launcher import make_plan, run, shared_memory
+from attngrad.cpu.launcher import make_plan, run
+from attngrad.cpu.pages import ask_for_huge_pages
 from attngrad.cpu.plan import QUERY_TILE, Plan
 from attngrad.cpu.turns import ACROSS_HEADS, ACROSS_ROWS, UNSHARED, slot_size
 from attngrad.layout import wide_dtype
@@ -22,14 +23,13 @@ def forward(problem: Problem, results: Forward) -> None:
     if problem.q.size == 0:
         return
     plan, threads = make_plan(problem)
-    splits = _splits(plan)
-    if splits > 1:
-        count = plan.heads * plan.rows * splits * (plan.value_size + 3 * LANES)
-        _parts, shared = shared_memory(count, wide_dtype(problem.q.dtype))
-        counters = np.zeros(plan.heads * plan.blocks, np.int64)
-        plan = plan._replace(splits=splits, shared=shared, counters=counters.ctypes.data)
     own = results.out, results.wide_out, None if results.lse is None else results.lse[..., None]
-    run(forward_kernel.forward, plan, threads, problem, results.statistics, own)
+    ask_for_huge_pages(own)
+    splits, shared, counters = _splits(plan), 0, 0
+    if splits > 1:
+        plan = plan._replace(splits=splits)
+        shared, counters = plan.heads * plan.rows * splits * (plan.value_size + 3 * LANES), plan.heads * plan.blocks
+    run(forward_kernel.forward, plan, threads, problem, results.statistics, own, shared, counters)
 
 
 def _splits(plan: Plan) -> int:
@@ -58,6 +58,7 @@ def run_for_gradients(
                 gradient[...] = 0
         return
     plan, threads = make_plan(problem)
+    ask_for_huge_pages(grads)
 
     # A bias that is constant along the keys needs only each row's sum of dS, which comes with the sinks' gradient.
     by_rows = grads.bias is not None and grads.bias.shape[-1] < plan.keys
@@ -70,11 +71,11 @@ def run_for_gradients(
     row_gradients = np.empty((*q.shape[:-1], 2)) if by_rows or grads.sinks is not None else None
 
     slots = threads if plan.blocks == 1 else min(2 * threads, plan.heads)
-    _sums, shared = shared_memory(slots * slot_size(plan.keys, plan.key_size, plan.value_size), wide)
-    counters = np.zeros(plan.heads * (plan.blocks + 1), np.int64)
     wave = 1 if sharing == ACROSS_ROWS else plan.wave  # so that the order of additions is the same on any threads
-    plan = Plan(*plan[:-6], wave, 1, slots, sharing, shared, counters.ctypes.data)
-    run(body, plan, threads, problem, statistics, (grads.q, grads.k, grads.v, dbias, row_gradients, *own))
+    plan = Plan._make((*plan[: Plan._fields.index("wave")], wave, 1, slots, sharing))
+    shared, counters = slots * slot_size(plan.keys, plan.key_size, plan.value_size), plan.heads * (plan.blocks + 1)
+    arrays = grads.q, grads.k, grads.v, dbias, row_gradients, *own
+    run(body, plan, threads, problem, statistics, arrays, shared, counters)
 
     if row_gradients is not None and grads.sinks is not None:
         grads.sinks[...] = sum_to_shape(row_gradients[..., 0].sum(axis=-1), grads.sinks.shape)

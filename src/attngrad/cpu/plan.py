@@ -7,11 +7,13 @@ heads share each tile of K and V. A task is a *block* of a head's rows: a few ti
 from typing import NamedTuple
 
 from attngrad.cpu.compiler import compiled, inlined
-from attngrad.cpu.kernel import extra_words
+from attngrad.cpu.host import LANES
+from attngrad.cpu.kernel import CACHE_LINE, extra_words, round_up
+from attngrad.cpu.ndarray import describe
 from attngrad.cpu.table import Table
 
 QUERY_TILE = 64
-FEW_ROWS = 4  # up to this many rows would leave most lanes empty, and take their scores by dot products
+FEW_ROWS = LANES // 2  # up to this many rows would leave most lanes empty, and take their scores by dot products
 
 
 class Plan(NamedTuple):
@@ -44,14 +46,14 @@ class Plan(NamedTuple):
     splits: int = 1  # forward: the parts that a head's keys are divided into, each a task
     slots: int = 0  # backward: how many heads' sums of dK and dV there is room for
     bias_sharing: int = 0  # backward: which tasks add to the same bias gradients
-    shared: int = 0  # the address of wide numbers that tasks share: partial outputs, or sums of dK and dV
-    counters: int = 0  # the address of zeroed words
 
 
-# The launch's extra words begin with where each of these is described, or 0; a kernel's own arrays follow them. All
-# have the axes (*batch, heads, rows, columns), any of size 1 to broadcast.
+# The launch's extra words are the `id` of each of these arrays, or 0; a kernel's own arrays follow them. All have
+# the axes (*batch, heads, rows, columns), any of size 1 to broadcast.
 Q, K, V, BIAS, SINKS, ALIBI, MASK, KEY_MASK, QUERY_IDS, KEY_IDS, OFFSETS, SEED = range(12)
-KEY_ID_RANGES, BIAS_SURVEY, MASK_SURVEY, STATISTICS, OWN_ARRAYS = range(12, 17)
+KEY_ID_RANGES, BIAS_SURVEY, MASK_SURVEY, STATISTICS = range(12, 16)
+# But for these two, which are flat: wide numbers that tasks share (partial outputs, or dK and dV), and zeroed words.
+_SHARED, _COUNTERS, OWN_ARRAYS = range(16, 19)
 
 
 @inlined
@@ -59,21 +61,28 @@ def has(plan: Plan, array: int) -> bool:
     return extra_words(plan)[array] != 0
 
 
+@inlined
+def shared_address(plan: Plan) -> int:
+    return round_up(describe(extra_words(plan)[_SHARED])[0], CACHE_LINE)
+
+
+@inlined
+def counter(plan: Plan, index: int) -> int:
+    """The address of a word that starts at 0."""
+    return describe(extra_words(plan)[_COUNTERS])[0] + 8 * index
+
+
 @compiled
 def _table(plan: Plan, array: int, head: int, group: int) -> Table:
-    """An array is described by its address, storage, shape and strides."""
-    words, axes = extra_words(plan), plan.batch_axes + 3
-    shape = words[array] + 2
-    strides, sizes = shape + axes, words[Q] + 2
+    address, storage, shape, strides = describe(extra_words(plan)[array])
+    sizes, axis = describe(extra_words(plan)[Q])[2], plan.batch_axes
     entry, key_head = divmod(head, plan.key_heads)
-    address = words[shape - 2]
-    for axis in range(plan.batch_axes - 1, -1, -1):
-        entry, index = divmod(entry, words[sizes + axis])
-        address += index * words[strides + axis] * (words[shape + axis] > 1)
-    head_step = words[strides + axes - 3] * (words[shape + axes - 3] > 1)
-    row_step = words[strides + axes - 2] * (words[shape + axes - 2] > 1)
-    column_step = words[strides + axes - 1] * (words[shape + axes - 1] > 1)
-    return Table(address + key_head * group * head_step, words[shape - 1], group, head_step, row_step, column_step)
+    for outer in range(axis - 1, -1, -1):
+        entry, index = divmod(entry, sizes[outer])
+        address += index * strides[outer] * (shape[outer] > 1)
+    head_step, row_step = strides[axis] * (shape[axis] > 1), strides[axis + 1] * (shape[axis + 1] > 1)
+    column_step = strides[axis + 2] * (shape[axis + 2] > 1)
+    return Table(address + key_head * group * head_step, storage, group, head_step, row_step, column_step)
 
 
 @inlined

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from attngrad.cpu.compiler import compiled, inlined
 from attngrad.cpu.host import LANES
 from attngrad.cpu.ir.exponential import tanh
-from attngrad.cpu.ir.lanes import Real, fma, splat, sum_lanes, to_real, where
-from attngrad.cpu.ir.product import set_product
+from attngrad.cpu.ir.lanes import Real, fma, splat, to_real, where
+from attngrad.cpu.ir.product import set_dot_products, set_product
 from attngrad.cpu.ir.storage import read_number
 from attngrad.cpu.ir.tile import Pointer, Tile, load, part, pointer_at, size_of, tile_of
 from attngrad.cpu.kernel import round_up, take, take_tile
@@ -115,23 +115,17 @@ def read_keys(plan: Plan, side: KeySide, view: View, array: int, head: int, firs
 
 
 @compiled
-def match(plan: Plan, target: Tile, keys: Tile, queries: QuerySide, patch: Patch, factor: float) -> None:
+def match(
+    plan: Plan, target: Tile, keys: Tile, queries: QuerySide, patch: Patch, factor: float, lines: Pointer = None
+) -> None:
     """target[key, row] = factor · keys[key]·queries[row]. `keys` is a key tile after `pair_columns`."""
     keys, size = part(keys, patch.offset, 0), queries.size
     if plan.rows > FEW_ROWS:
         columns = part(queries.columns, patch.lane // QUERY_TILE * round_up(size, LANES), 0)
-        set_product(target, keys, columns, (patch.keys, size, patch.rows), factor, plan.paired)
-        return
-    clear(target, patch.keys, LANES)
-    for key in range(0, patch.keys, 4):
-        for row in range(patch.rows):
-            a = b = c = d = splat(0, target)
-            for column in range(0, size, LANES):
-                query = queries.rows[row, column]
-                a, b = fma(keys[key, column], query, a), fma(keys[key + 1, column], query, b)
-                c, d = fma(keys[key + 2, column], query, c), fma(keys[key + 3, column], query, d)
-            target[key][row], target[key + 1][row] = sum_lanes(a * factor), sum_lanes(b * factor)
-            target[key + 2][row], target[key + 3][row] = sum_lanes(c * factor), sum_lanes(d * factor)
+        set_product(target, keys, columns, (patch.keys, size, patch.rows), factor, plan.paired, lines)
+    else:
+        clear(target, patch.keys, LANES)
+        set_dot_products(target, keys, queries.rows, (patch.keys, size, patch.rows), factor, lines)
 
 
 @compiled

@@ -2,12 +2,17 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from attngrad.cpu.compiler import compiled, inlined
 from attngrad.cpu.host import LANES
+from attngrad.cpu.ir.lanes import lane_numbers
+from attngrad.cpu.ir.prefetch import BATCH
 from attngrad.cpu.ir.storage import SIZE_BITS, read_lanes, read_number, write
-from attngrad.cpu.ir.system import prefetch
-from attngrad.cpu.ir.tile import Tile
-from attngrad.cpu.kernel import CACHE_LINE, round_up
+from attngrad.cpu.ir.tile import Pointer, Tile, store
+from attngrad.cpu.kernel import CACHE_LINE, round_up, take
+
+_MOST_LINES = 4096  # a quarter of a small second-level cache
 
 
 class Table(NamedTuple):
@@ -73,10 +78,25 @@ def write_rows(
             write(at, storage, number + read_number(at, storage, tile) if adding else number)
 
 
+@inlined
+def take_lines(cursor: Pointer) -> Pointer:
+    """Room for the stack of ir/prefetch.py. Set its count before use."""
+    return take(cursor, BATCH + _MOST_LINES, np.int64(0))
+
+
 @compiled
-def prefetch_rows(table: Table, first_row: int, rows: int, first_column: int, columns: int) -> None:
-    if table.column_step == table.storage & SIZE_BITS:
-        for row in range(rows):
-            start = cell(table, first_row + row, first_column)
-            for offset in range(0, columns * table.column_step, CACHE_LINE):
-                prefetch(start + offset)
+def expect_rows(lines: Pointer, table: Table, first_row: int, rows: int, first_column: int, columns: int) -> None:
+    """Put part of a table on the stack of lines to fetch."""
+    if table.column_step != table.storage & SIZE_BITS or table.row_step == 0 or columns <= 0:
+        return
+    count, span = max(lines[0], 0), columns * table.column_step
+    if table.group == 1 and table.row_step == span:  # one run of memory
+        span, rows = span * rows, min(rows, 1)
+    for row in range(rows - 1, -1, -1):
+        start = cell(table, first_row + row, first_column)
+        top = (start + span - 1) & -CACHE_LINE
+        fresh = min((top - start + 2 * CACHE_LINE - 1) // CACHE_LINE, _MOST_LINES - count)
+        for line in range(0, fresh, LANES):
+            store(lines, BATCH + count + line, lane_numbers() * -CACHE_LINE + (top - line * CACHE_LINE))
+        count += fresh
+    lines[0] = count

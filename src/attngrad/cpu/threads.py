@@ -15,7 +15,7 @@ from attngrad.cpu.compiler import entry_point
 from attngrad.cpu.ir.system import atomic_add, atomic_load, atomic_store, call_address, pause
 
 _FUNCTION, _ARGUMENT, _SEATS, _WORKING = 0, 8, 16, 24  # byte offsets in the pool's mailbox
-_LINGER = 500  # pauses for which a worker awaits the next job before it sleeps: waking it takes 50 µs or more
+_LINGER = 700  # pauses for which a worker awaits the next job before it sleeps: waking it takes 50 µs or more
 _FORKED_WITHOUT_EXEC = 0x40  # in a Linux process's flags
 
 
@@ -57,21 +57,21 @@ def _lead(mailbox: int, function: int, argument: int, seats: int) -> None:
     atomic_store(mailbox + _SEATS, seats)
     call_address(function, argument)
     atomic_store(mailbox + _SEATS, 0)
+    waited = 0
     while atomic_load(mailbox + _WORKING):
-        pause()
+        waited = pause(waited)
 
 
 def _follow(mailbox: int) -> None:
     waited = 0
     while waited < _LINGER:
-        waited += 1
         if atomic_load(mailbox + _SEATS) > 0:
             atomic_add(mailbox + _WORKING, 1)  # before taking a seat, so that the leader cannot miss this thread
             if atomic_add(mailbox + _SEATS, -1) > 0:
                 call_address(atomic_load(mailbox + _FUNCTION), atomic_load(mailbox + _ARGUMENT))
                 waited = 0
             atomic_add(mailbox + _WORKING, -1)
-        pause()
+        waited = pause(waited)
 
 
 class _Pool:

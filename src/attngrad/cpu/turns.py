@@ -3,7 +3,7 @@
 The sums therefore have the same bits on any number of threads, and no thread needs a dK and dV of its own. Tasks are
 claimed in order and wait only for earlier ones, so the earliest never waits.
 
-`plan.counters` holds, for each task, 1 + the key that it has reached (0 before it starts), and then, for each head,
+The counters hold, for each task, 1 + the key that it has reached (0 before it starts), and then, for each head,
 how many of its blocks are done (one more when its sums are written out).
 """
 
@@ -15,7 +15,7 @@ from attngrad.cpu.ir.lanes import Real
 from attngrad.cpu.ir.system import atomic_add, atomic_load, atomic_store, pause
 from attngrad.cpu.ir.tile import Pointer, Tile, pointer_at, size_of, tile_of
 from attngrad.cpu.kernel import pitch_for, round_up
-from attngrad.cpu.plan import OWN_ARRAYS, Plan, key_table, locate, query_table
+from attngrad.cpu.plan import OWN_ARRAYS, Plan, counter, key_table, locate, query_table, shared_address
 from attngrad.cpu.table import write_rows
 from attngrad.cpu.tiles import clear
 from attngrad.cpu.visibility import Block
@@ -42,20 +42,26 @@ _slot_size = inlined(slot_size)
 
 @inlined
 def _head_counter(plan: Plan, head: int) -> int:
-    return plan.counters + 8 * (plan.heads * plan.blocks + head)
+    return counter(plan, plan.heads * plan.blocks + head)
+
+
+@compiled
+def _await_above(address: int, bound: int) -> None:
+    waited = 0
+    while atomic_load(address) <= bound:
+        waited = pause(waited)
 
 
 @compiled
 def open_sums(plan: Plan, head: int, index: int, thread: int, like: Real) -> KeySums:
     """The head's first task clears them. A head of one block borrows the thread's own slot, which is in its cache."""
     slot, keys = thread if plan.blocks == 1 else head % plan.slots, round_up(plan.keys, LANES)
-    start = plan.shared + slot * _slot_size(plan.keys, plan.key_size, plan.value_size) * size_of(like)
+    start = shared_address(plan) + slot * _slot_size(plan.keys, plan.key_size, plan.value_size) * size_of(like)
     k = tile_of(pointer_at(start, like), pitch_for(plan.key_size))
     v = tile_of(k[keys], pitch_for(plan.value_size))
     if index == plan.blocks - 1:
         if plan.blocks > 1 and head >= plan.slots:
-            while atomic_load(_head_counter(plan, head - plan.slots)) <= plan.blocks:
-                pause()
+            _await_above(_head_counter(plan, head - plan.slots), plan.blocks)
         clear(k, keys, plan.key_size)
         clear(v, keys, plan.value_size)
     return KeySums(k, v)
@@ -64,7 +70,7 @@ def open_sums(plan: Plan, head: int, index: int, thread: int, like: Real) -> Key
 @inlined
 def reach(plan: Plan, task: int, key: int) -> None:
     """Say that this task has finished with the keys before `key`."""
-    atomic_store(plan.counters + 8 * task, key + 1)
+    atomic_store(counter(plan, task), key + 1)
 
 
 @compiled
@@ -72,13 +78,12 @@ def await_turn(plan: Plan, task: int, first_key: int, settled: Pointer) -> None:
     """Wait for earlier tasks that add where this one does to leave the key tile. All before `settled[0]` are done."""
     if plan.blocks == 1 and plan.bias_sharing == UNSHARED:
         return
-    while atomic_load(plan.counters + 8 * settled[0]) > _DONE:
+    while atomic_load(counter(plan, settled[0])) > _DONE:
         settled[0] += 1
     for earlier in range(settled[0], task):
-        progress = plan.counters + 8 * earlier
+        progress = counter(plan, earlier)
         if atomic_load(progress) <= first_key + 1 and _collide(plan, task, earlier):
-            while atomic_load(progress) <= first_key + 1:
-                pause()
+            _await_above(progress, first_key + 1)
 
 
 @inlined

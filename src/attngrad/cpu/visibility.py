@@ -3,14 +3,13 @@
 import math
 from typing import NamedTuple
 
-import numpy as np
-
 from attngrad.cpu.compiler import compiled, inlined
 from attngrad.cpu.host import LANES
 from attngrad.cpu.ir.lanes import Real, count_lanes
 from attngrad.cpu.ir.product import ROW_MULTIPLE
 from attngrad.cpu.ir.tile import Pointer, Tile, pointer_at
 from attngrad.cpu.kernel import round_up, take, take_tile
+from attngrad.cpu.ndarray import INT8, INT32, INT64
 from attngrad.cpu.plan import (
     BIAS,
     BIAS_SURVEY,
@@ -29,7 +28,6 @@ from attngrad.cpu.plan import (
 )
 from attngrad.cpu.table import Table, cell, read_rows
 
-INT8, INT32, INT64 = np.int8(0), np.int32(0), np.int64(0)
 _FARTHEST = 2**61  # offsets are held to this, so that adding a window's bound cannot overflow
 # What is known of each query tile: columns of View.tiles. The first six hold for the task, the rest for one key tile.
 _ANY_FROM, _ALL_FROM, _ALL_TO, _ANY_TO, _LOWEST_ID, _HIGHEST_ID, _FIRST_KEY, _KEYS, _NEEDS = range(9)

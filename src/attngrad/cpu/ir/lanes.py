@@ -12,6 +12,7 @@ from numba.extending import intrinsic, models, register_model
 from attngrad.cpu.host import LANES
 from attngrad.cpu.ir.emit import (
     I32,
+    I64,
     Builder,
     Type,
     Typed,
@@ -106,6 +107,12 @@ def splat(_: Any, value: Type, like: Type) -> Typed:
     """The value in every lane, in the dtype of `like`: a number, or anything that holds numbers."""
     dtype = dtype_of(like)
     return LanesType(dtype)(value, like), lambda c, builder, _, args: as_lanes(c, builder, args[0], value, dtype)
+
+
+@intrinsic
+def lane_numbers(_: Any) -> Typed:
+    """0, 1, 2 and so on, as int64."""
+    return LanesType(types.int64)(), lambda *_: ir.Constant(ir.VectorType(I64, LANES), list(range(LANES)))
 
 
 @intrinsic

@@ -5,9 +5,10 @@ may be `transposed` for free. `shape` is (rows, depth, columns). Columns are rou
 ROW_MULTIPLE, so the tiles need that room.
 
 With `paired`, each float32 of A and B holds two bfloat16 that are neighbours in depth, and the CPU's dot-product
-instruction does two steps at once. `depth` still counts single numbers.
+instruction does two steps at once. `depth` still counts single numbers. `lines` is the stack of prefetch.py, if any.
 """
 
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -31,8 +32,11 @@ from attngrad.cpu.ir.emit import (
     shuffle,
     store_vector,
 )
+from attngrad.cpu.ir.prefetch import emit_fetch
 
 ROW_MULTIPLE = 8
+FEW_COLUMNS = 4
+_STEPS_A_FETCH = 32  # of dot products: they then fetch as much of the next K and V as they read of this K
 # Rows of C to hold, by its width in registers: enough sums to hide their latency, with registers left for B.
 _ROWS_BY_WIDTH = {4: 4, 3: 8, 2: 8, 1: 8} if REGISTERS == 32 else {3: 4, 2: 4, 1: 8}
 _SHAPE = types.UniTuple(types.int64, 3)
@@ -60,6 +64,15 @@ class _Arguments(NamedTuple):
     factor: Value
     adding: Value
     row_factors: Value  # what the old rows of C are multiplied by when adding; null for 1
+    lines: Value
+
+
+def _row(builder: Builder, pointer: Value, row: Value, pitch: Value) -> Value:
+    return builder.gep(pointer, [builder.mul(row, pitch)])
+
+
+def _stack(builder: Builder, lines: Value) -> Value:
+    return lines if lines.type == I64.as_pointer() else cgutils.alloca_once_value(builder, I64(0))
 
 
 def _dot_pairs(builder: Builder, x: Value, y: Value, total: Value) -> Value:
@@ -73,29 +86,28 @@ def _emit_panel(builder: Builder, args: _Arguments, column: Value, width: int, s
     count = REGISTER_BYTES // (4 if element == F32 else 8)
     zero = ir.Constant(ir.VectorType(element, count), None)
 
-    def at(pointer: Value, row: Value, pitch: Value, offset: Value) -> Value:
-        return builder.gep(builder.gep(pointer, [builder.mul(row, pitch)]), [offset])
-
     def spread(pointer: Value) -> Value:
         return broadcast(builder, builder.load(pointer), count)
 
     with cgutils.for_range_slice(builder, I64(0), args.rows, I64(height)) as (first_row, _):
-        rows = [builder.add(first_row, I64(row)) for row in range(height)]
+        emit_fetch(builder, args.lines)
+        a, c = _row(builder, args.a, first_row, args.a_pitch), _row(builder, args.c, first_row, args.c_pitch)
         columns = [builder.add(column, I64(register * count)) for register in range(width)]
-        sums = [[cgutils.alloca_once_value(builder, zero) for _ in columns] for _ in rows]
+        sums = [[cgutils.alloca_once_value(builder, zero) for _ in columns] for _ in range(height)]
         with cgutils.for_range(builder, args.depth) as loop:
-            right = [load_vector(builder, at(args.b, loop.index, args.b_pitch, c), element, count) for c in columns]
-            for row, row_sums in zip(rows, sums, strict=True):
-                left = spread(at(args.a, row, args.a_pitch, builder.mul(loop.index, args.a_step)))
+            a_column, b = _row(builder, a, loop.index, args.a_step), _row(builder, args.b, loop.index, args.b_pitch)
+            right = [load_vector(builder, builder.gep(b, [offset]), element, count) for offset in columns]
+            for row, row_sums in enumerate(sums):
+                left = spread(_row(builder, a_column, I64(row), args.a_pitch))
                 for vector, total in zip(right, row_sums, strict=True):
                     builder.store(step(builder, vector, left, builder.load(total)), total)
 
         factor = broadcast(builder, args.factor, count)
 
-        def finish(combine: Callable[[Value, Value, Value], Value]) -> None:
-            for row, row_sums in zip(rows, sums, strict=True):
+        def finish(combine: Callable[[Value, Value, int], Value]) -> None:
+            for row, row_sums in enumerate(sums):
                 for offset, total in zip(columns, row_sums, strict=True):
-                    target = at(args.c, row, args.c_pitch, offset)
+                    target = builder.gep(_row(builder, c, I64(row), args.c_pitch), [offset])
                     old = load_vector(builder, target, element, count)
                     store_vector(builder, target, combine(builder.load(total), old, row))
 
@@ -106,7 +118,8 @@ def _emit_panel(builder: Builder, args: _Arguments, column: Value, width: int, s
                 with plain:
                     finish(lambda new, old, row: multiply_add(builder, new, factor, old))
                 with rescaling:
-                    factors = {row: spread(builder.gep(args.row_factors, [row])) for row in rows}
+                    own = builder.gep(args.row_factors, [first_row])
+                    factors = [spread(builder.gep(own, [I64(row)])) for row in range(height)]
                     finish(lambda new, old, row: multiply_add(builder, old, factors[row], new))
 
 
@@ -146,14 +159,26 @@ def _lowering(adding: bool) -> Callable[..., None]:
     def lower(_: Any, builder: Builder, signature: Any, values: list[Value]) -> None:
         c, a, b = (cgutils.unpack_tuple(builder, tile, 2) for tile in values[:3])
         rows, depth, columns = cgutils.unpack_tuple(builder, values[3])
-        factor, paired = values[4:]
+        factor, paired, lines = values[4:]
         row_factors = ir.Constant(c[0].type, None)
         if isinstance(signature.args[4], types.CPointer):
             factor, row_factors = factor.type.pointee(1), factor
         a_steps = (I64(1), a[1]) if signature.args[1].transposed else (a[1], I64(1))
         columns = builder.and_(builder.add(columns, I64(LANES - 1)), I64(-LANES))
         args = _Arguments._make(
-            (*c, a[0], *a_steps, *b, rows, depth, columns, factor, ir.IntType(1)(adding), row_factors)
+            (
+                *c,
+                a[0],
+                *a_steps,
+                *b,
+                rows,
+                depth,
+                columns,
+                factor,
+                ir.IntType(1)(adding),
+                row_factors,
+                _stack(builder, lines),
+            )
         )
         if not HAS_BFLOAT16_DOT or factor.type != F32:
             builder.call(_function(builder.module, args, paired=False), args)
@@ -169,21 +194,69 @@ def _lowering(adding: bool) -> Callable[..., None]:
 
 
 @intrinsic
-def set_product(_: Any, c: Type, a: Type, b: Type, shape: Type, factor: Type, paired: Type) -> Typed:
+def set_product(
+    _: Any, c: Type, a: Type, b: Type, shape: Type, factor: Type, paired: Type, lines: Type = None
+) -> Typed:
     """C = factor · A B."""
-    return types.none(c, a, b, _SHAPE, c.dtype, types.boolean), _lowering(adding=False)
+    return types.none(c, a, b, _SHAPE, c.dtype, types.boolean, lines or types.none), _lowering(adding=False)
 
 
 @intrinsic
-def add_product(_: Any, c: Type, a: Type, b: Type, shape: Type, factor: Type, paired: Type) -> Typed:
+def add_product(
+    _: Any, c: Type, a: Type, b: Type, shape: Type, factor: Type, paired: Type, lines: Type = None
+) -> Typed:
     """C += factor · A B."""
-    return types.none(c, a, b, _SHAPE, c.dtype, types.boolean), _lowering(adding=True)
+    return types.none(c, a, b, _SHAPE, c.dtype, types.boolean, lines or types.none), _lowering(adding=True)
 
 
 @intrinsic
-def shrink_and_add_product(_: Any, c: Type, a: Type, b: Type, shape: Type, row_factors: Type, paired: Type) -> Typed:
+def shrink_and_add_product(
+    _: Any, c: Type, a: Type, b: Type, shape: Type, row_factors: Type, paired: Type, lines: Type = None
+) -> Typed:
     """C[row] = row_factors[row] · C[row] + (A B)[row]."""
-    return types.none(c, a, b, _SHAPE, row_factors, types.boolean), _lowering(adding=True)
+    return types.none(c, a, b, _SHAPE, row_factors, types.boolean, lines or types.none), _lowering(adding=True)
+
+
+@intrinsic
+def set_dot_products(_: Any, c: Type, a: Type, b: Type, shape: Type, factor: Type, lines: Type = None) -> Typed:
+    """C = factor · A Bᵀ, with depth along the lanes: for when B has too few rows to fill them.
+
+    Depth is rounded up to LANES and columns to FEW_COLUMNS.
+    """
+
+    def lower(_: Any, builder: Builder, __: Any, values: list[Value]) -> None:
+        c, a, b = (cgutils.unpack_tuple(builder, tile, 2) for tile in values[:3])
+        rows, depth, columns = cgutils.unpack_tuple(builder, values[3])
+        element, height, stack = values[4].type, LANES // FEW_COLUMNS, _stack(builder, values[5])
+        zero = ir.Constant(ir.VectorType(element, LANES), None)
+
+        def at(tile: list[Value], first_row: Value, row: int, column: Value) -> Value:
+            return builder.gep(_row(builder, tile[0], builder.add(first_row, I64(row)), tile[1]), [column])
+
+        with (
+            cgutils.for_range_slice(builder, I64(0), rows, I64(height)) as (row, _),
+            cgutils.for_range_slice(builder, I64(0), columns, I64(FEW_COLUMNS)) as (column, _),
+        ):
+            totals = [cgutils.alloca_once_value(builder, zero) for _ in range(LANES)]
+            with cgutils.for_range_slice(builder, I64(0), depth, I64(LANES)) as (step, _):
+                with builder.if_then(builder.icmp_signed("==", builder.and_(step, I64(_STEPS_A_FETCH - 1)), I64(0))):
+                    emit_fetch(builder, stack)
+                left = [load_vector(builder, at(a, row, r, step), element, LANES) for r in range(height)]
+                right = [load_vector(builder, at(b, column, r, step), element, LANES) for r in range(FEW_COLUMNS)]
+                for (x, y), total in zip(itertools.product(left, right), totals, strict=True):
+                    builder.store(multiply_add(builder, x, y, builder.load(total)), total)
+            sums = [builder.load(total) for total in totals]
+            while len(sums) > 1:  # add neighbouring lanes, until lane i holds the whole of sum i
+                sums = [
+                    builder.fadd(*(shuffle(builder, x, y, range(first, 2 * LANES, 2)) for first in (0, 1)))
+                    for x, y in zip(sums[::2], sums[1::2], strict=True)
+                ]
+            scaled = builder.fmul(sums[0], broadcast(builder, values[4], LANES))
+            for r in range(height):
+                own = shuffle(builder, scaled, scaled, range(r * FEW_COLUMNS, (r + 1) * FEW_COLUMNS))
+                store_vector(builder, at(c, row, r, column), own)
+
+    return types.none(c, a, b, _SHAPE, c.dtype, lines or types.none), lower
 
 
 def _pairing(order: list[int]) -> Callable[..., Value]:

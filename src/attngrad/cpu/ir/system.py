@@ -13,6 +13,7 @@ from attngrad.cpu.ir.emit import I8, I32, I64, Builder, Type, Typed, Value, call
 
 _VOID, _BYTES = ir.VoidType(), I8.as_pointer()
 _FLUSH_TO_ZERO = 0x8000
+_PAUSES_BEFORE_YIELDING = 200 if IS_X86 else 0  # on a busy machine, a yield loses the core for milliseconds
 
 
 def _word(builder: Builder, address: Value) -> Value:
@@ -43,26 +44,18 @@ def atomic_store(_: Any, address: Type, value: Type) -> Typed:
 
 
 @intrinsic
-def pause(_: Any) -> Typed:
-    """Wait for about a microsecond, and let any thread that needs this core have it."""
+def pause(_: Any, earlier_pauses: Type) -> Typed:
+    """Wait for about a microsecond, and return the count plus one. A long wait offers its core to other threads."""
 
-    def lower(_: Any, builder: Builder, *__: Any) -> None:
+    def lower(_: Any, builder: Builder, __: Any, values: list[Value]) -> Value:
         if IS_X86:
             with cgutils.for_range(builder, I64(16)):
                 call(builder, "llvm.x86.sse2.pause", _VOID)
-        call(builder, "SwitchToThread" if sys.platform == "win32" else "sched_yield", I32)
+        with builder.if_then(builder.icmp_signed(">=", values[0], I64(_PAUSES_BEFORE_YIELDING))):
+            call(builder, "SwitchToThread" if sys.platform == "win32" else "sched_yield", I32)
+        return builder.add(values[0], I64(1))
 
-    return types.none(), lower
-
-
-@intrinsic
-def prefetch(_: Any, address: Type) -> Typed:
-    """Start to bring a cache line into the second level. Any address is safe."""
-
-    def lower(_: Any, builder: Builder, __: Any, values: list[Value]) -> None:
-        call(builder, "llvm.prefetch.p0", _VOID, builder.inttoptr(values[0], _BYTES), I32(0), I32(2), I32(1))
-
-    return types.none(types.int64), lower
+    return types.int64(types.int64), lower
 
 
 @intrinsic

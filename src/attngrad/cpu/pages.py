@@ -1,0 +1,21 @@
+"""Large results are usually fresh memory, whose first touch costs eight times less in huge pages."""
+
+import ctypes
+import mmap
+from collections.abc import Iterable
+from typing import Any
+
+from attngrad.problem import Array
+
+_WORTHWHILE = 2**22  # bytes; NumPy asks for its own arrays from the same size, but PyTorch and JAX do not
+_ADVICE = getattr(mmap, "MADV_HUGEPAGE", None)  # Linux only
+_LIBC: Any = ctypes.CDLL(None) if _ADVICE else None
+
+
+def ask_for_huge_pages(results: Iterable[Array | None]) -> None:
+    """For arrays that are about to be written whole. It is a hint: the system may refuse it, and nothing changes."""
+    for array in results:
+        if array is not None and array.nbytes >= _WORTHWHILE and _ADVICE and min(array.strides) >= 0:
+            skip = -array.ctypes.data % mmap.PAGESIZE
+            length = (array.nbytes - skip) // mmap.PAGESIZE * mmap.PAGESIZE
+            _LIBC.madvise(ctypes.c_void_p(array.ctypes.data + skip), ctypes.c_size_t(length), _ADVICE)
