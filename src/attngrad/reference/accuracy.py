@@ -73,7 +73,9 @@ def expected_results(
         plain_error = Expected(value, 0).error(plain[name].astype(own_dtype))
         if not np.isfinite(plain_error):  # the plain formula overflowed, which excuses nothing
             plain_error = 0
-        expected[name] = Expected(value, factor * plain_error + epsilon * float(np.linalg.norm(magnitudes[name].ravel())))
+        expected[name] = Expected(
+            value, factor * plain_error + epsilon * float(np.linalg.norm(magnitudes[name].ravel()))
+        )
     return expected
 
 
