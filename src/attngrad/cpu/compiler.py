@@ -61,7 +61,8 @@ def compiled(function: Callable[..., Any], forceinline: bool = False) -> Any:
     def typer(_: Any, *arguments: Any, **keywords: Any) -> Any:
         bound = signature.bind(*arguments, **keywords)
         bound.apply_defaults()
-        part = translate(tuple(numba.types.unliteral(kind or numba.types.none) for kind in bound.args))
+        kinds = (numba.types.none if kind is None else numba.types.unliteral(kind) for kind in bound.args)
+        part = translate(tuple(kinds))
 
         def lower(context: Any, builder: Any, _: Any, values: list[Any]) -> Any:
             context.add_linking_libs([part.library])
