@@ -23,7 +23,7 @@ def one_at_a_time(name):
 
 @pytest.mark.usefixtures("no_tables")
 @pytest.mark.parametrize("use_cache", [False, True])
-@pytest.mark.parametrize("name", [*DECODERS, "bert"])
+@pytest.mark.parametrize("name", [*DECODERS, "bert", "modernbert"])
 def test_position_ids_keep_documents_apart(name, use_cache):
     assert_same(results(build(name), **packed(), use_cache=use_cache), one_at_a_time(name))
 
@@ -43,7 +43,7 @@ def test_other_marks_need_no_position_ids(name, marks):
 
 
 @pytest.mark.usefixtures("no_tables")
-@pytest.mark.parametrize("name", ["gpt2", "gemma2", "bert"])
+@pytest.mark.parametrize("name", ["gpt2", "gemma2", "bert", "modernbert"])
 def test_rows_that_are_packed_and_padded(name):
     rows = packed(DOCUMENTS[:2]), packed(DOCUMENTS[2:])
     inputs = {
@@ -65,6 +65,21 @@ def test_documents_stay_apart_in_the_cache(name, static):
     ours = [model(ids, position_ids=positions, cache=cache).logits for ids, positions in pieces]
     eager = build(name, "eager")
     assert_same({"out": torch.cat(ours, 1)}, {"out": torch.cat([eager(x[None]).logits for x in DOCUMENTS], 1)})
+
+
+@torch.no_grad()
+def test_cached_tokens_without_positions_are_no_earlier_document():
+    def run(model):
+        cache = model(DOCUMENTS[0][None]).cache
+        return {"out": model(DOCUMENTS[3][None], position_ids=torch.arange(2, 5)[None], cache=cache).logits}
+
+    assert_same(run(build("llama")), run(build("llama", "eager")))
+
+
+def test_other_implementations_are_left_alone():
+    model = build("modernbert")
+    model.set_attn_implementation("eager")
+    assert_same(results(model, **packed()), results(build("modernbert", "eager"), **packed()))
 
 
 def test_lengths_that_are_not_cumulative_are_refused():

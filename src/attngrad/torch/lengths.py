@@ -10,7 +10,7 @@ def readable(tensor: Tensor) -> bool:
         torch.compiler.is_compiling()
         or torch.jit.is_tracing()
         or tensor.is_meta
-        or isinstance(tensor, torch._subclasses.FakeTensor)
+        or type(tensor) is not Tensor  # fake tensors, and other tracers' wrappers
         or torch._C._functorch.is_batchedtensor(tensor)
         or (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
     )

@@ -9,7 +9,7 @@ from attngrad.arguments import Options
 from attngrad.torch.adapter import FUSED_BACKENDS, attend
 from attngrad.transformers import fallback
 from attngrad.transformers.documents import Packing
-from attngrad.transformers.models import eager_ignores, warn_once
+from attngrad.transformers.models import eager_ignores, is_eager_only, warn_once
 from attngrad.transformers.visibility import visibility
 
 # A model hands its attention function every keyword argument that it was called with. These leave the result alone.
@@ -62,6 +62,8 @@ def attention_forward(
         query, key, value = (x.expand(batch, -1, -1, -1) for x in (query, key, value))
 
     causal = bool(getattr(module, "is_causal", False) if is_causal is None else is_causal)
+    if causal and attention_mask is None and is_causal is None and is_eager_only(type(module)):
+        causal = False  # no implementation reads this layer's flag, and some such flags are wrong
     packing = Packing(cu_seq_lens_q, cu_seq_lens_k, seq_idx, position_ids)
     options = visibility(attention_mask, packing, causal, sliding_window, query, key)
     options = {**options, "scale": scaling, "dropout": dropout, "softcap": softcap}
@@ -82,8 +84,8 @@ def _check_ignorable(module: torch.nn.Module, name: str, mask: Any) -> None:
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, options: Options) -> Tensor:
-    if query.device.type not in FUSED_BACKENDS:
-        warn_once(f"attngrad has no kernel for {query.device.type}, so attention is not accelerated there")
+    if (unserved := _unserved(query, value)) is not None:
+        warn_once(f"attngrad has no kernel for {unserved}, so attention is not accelerated")
         return fallback.attend(query, key, value, sinks, options)
     if torch.compiler.is_exporting() or torch.jit.is_tracing():  # the graph must run without us
         return fallback.attend(query, key, value, sinks, options)
@@ -93,3 +95,13 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, opt
     # A sink for each query, (B, H, Lq, 1): the keys keep the share sum / (sum + exp(sink)) of their weights.
     out, lse = attend(query, key, value, True, None, options)
     return out * torch.sigmoid(lse[..., None] - sinks).to(out.dtype)
+
+
+def _unserved(query: Tensor, value: Tensor) -> str | None:
+    if query.device.type not in FUSED_BACKENDS:
+        return "CUDA without triton (pip install triton)" if query.is_cuda else f"{query.device.type} devices"
+    if not query.is_cuda:
+        return None
+    from attngrad.gpu import unserved
+
+    return unserved(query, value)

@@ -28,6 +28,7 @@ class Tokens(NamedTuple):
     offset: int | Tensor  # of the first query among the keys, in self-attention
     key_mask: Tensor | None
     device: torch.device
+    packed_cache: bool = False  # the cache is known to hold several documents
 
 
 def find(packing: Packing, tokens: Tokens, causal: bool) -> Ids | None:
@@ -42,13 +43,17 @@ def find(packing: Packing, tokens: Tokens, causal: bool) -> Ids | None:
     return _in_self_attention(packing, tokens) if causal or tokens.queries == tokens.keys else None
 
 
+def known_empty(marks: Tensor) -> bool:
+    return readable(marks) and not marks.any()
+
+
 def _changes(ids: Tensor) -> Tensor:
     """True where an id differs from the one before it."""
     return ids.diff(prepend=ids[:, :1]) != 0
 
 
 def _in_self_attention(packing: Packing, tokens: Tokens) -> Ids | None:
-    batch, queries, keys, offset, key_mask, device = tokens
+    batch, queries, keys, offset, key_mask, device, packed_cache = tokens
     positions, seq_idx = per_query(packing.position_ids, tokens), per_query(packing.seq_idx, tokens)
     if positions is None and seq_idx is None and packing.cu_seq_lens_q is None:
         return None
@@ -63,14 +68,15 @@ def _in_self_attention(packing: Packing, tokens: Tokens) -> Ids | None:
     elif seq_idx is not None:
         starts = _changes(seq_idx)
     elif positions is not None and queries > 1:
-        starts = _restarts(positions, real_queries)
+        starts = restarts(positions, real_queries)
     else:
         starts = torch.zeros_like(real_queries)
     query_ids = starts.cumsum(1)
     key_ids = query_ids[:, among_queries.clamp(0, queries - 1)]
     if positions is not None and keys > queries:
-        key_ids = key_ids.masked_fill(_earlier_documents(positions, real_queries, real & (among_queries < 0)), -1)
-    return None if readable(key_ids) and not key_ids.any() else (query_ids, key_ids)
+        cached = real & (among_queries < 0)
+        key_ids = key_ids.masked_fill(_earlier_documents(positions, real_queries, cached, packed_cache), -1)
+    return None if known_empty(key_ids) else (query_ids, key_ids)
 
 
 def _from_lengths(name: str, cumulative: Tensor, tokens: Tokens, length: int) -> Tensor:
@@ -85,7 +91,7 @@ def per_query(ids: Tensor | None, tokens: Tokens) -> Tensor | None:
     return ids.to(tokens.device).expand(tokens.batch, -1) if ids.shape[0] == 1 or ids.shape[0] == tokens.batch else None
 
 
-def _restarts(positions: Tensor, real: Tensor) -> Tensor:
+def restarts(positions: Tensor, real: Tensor) -> Tensor:
     """A document begins where the position ids fall, or repeat their lowest value. Those of padding mean nothing."""
     latest_real = torch.where(real, torch.arange(real.shape[1], device=real.device), -1).cummax(1).values
     before = torch.nn.functional.pad(latest_real[:, :-1], (1, 0), value=-1)
@@ -94,7 +100,10 @@ def _restarts(positions: Tensor, real: Tensor) -> Tensor:
     return real & (before >= 0) & ((positions < previous) | (positions == lowest))
 
 
-def _earlier_documents(positions: Tensor, real_queries: Tensor, cached: Tensor) -> Tensor:
+def _earlier_documents(positions: Tensor, real_queries: Tensor, cached: Tensor, packed_cache: bool) -> Tensor:
     """The cached keys that the first query must not see: at position p, it follows p tokens of its own document."""
     position = positions.gather(1, real_queries.byte().argmax(1, keepdim=True))
-    return cached & (cached.sum(1, keepdim=True) - cached.cumsum(1) >= position)
+    if packed_cache:
+        return cached & (cached.sum(1, keepdim=True) - cached.cumsum(1) >= position)
+    # More keys than positions prove nothing: some models (GIT) cache an image that has none.
+    return cached & (position == 0) & real_queries.any(1, keepdim=True)

@@ -9,23 +9,26 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 
+from attngrad.torch.lengths import readable
 from attngrad.transformers import documents
 from attngrad.transformers.documents import Packing, Tokens
 from attngrad.transformers.pattern import Pattern, read_pattern
 
 
-class OffsetWithPositions(NamedTuple):
-    """A `q_offset` that carries the position ids to `build_mask`, for which the interface has no place."""
+class Placement(NamedTuple):
+    """Where the queries stand. It travels as `q_offset`, because the mask interface has no place for position ids."""
 
     q_offset: int | Tensor
-    position_ids: Tensor
+    position_ids: Tensor | None = None
+    packed: bool = False  # transformers found documents itself, and put them in the mask function
+    cache: Any = None
 
 
 def build_mask(
     batch_size: int,
     q_length: int,
     kv_length: int,
-    q_offset: int | Tensor | OffsetWithPositions = 0,
+    q_offset: int | Tensor | Placement = 0,
     kv_offset: int = 0,
     mask_function: Callable[..., Any] = masking_utils.causal_mask_function,
     attention_mask: Any = None,
@@ -38,11 +41,14 @@ def build_mask(
     """The function behind transformers' mask interface."""
     if isinstance(attention_mask, Mask):  # generate builds it early for a static cache, and the model asks again
         return attention_mask
-    offset, positions = q_offset if isinstance(q_offset, OffsetWithPositions) else (q_offset, None)
+    placement = q_offset if isinstance(q_offset, Placement) else Placement(q_offset)
     padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
     key_mask = None if padding is None else padding[:, kv_offset : kv_offset + kv_length].bool()
-    tokens = Tokens(batch_size, q_length, kv_length, offset - kv_offset, key_mask, torch.device(device))
-    mask = Mask(mask_function, use_vmap, tokens, kv_offset, padding, positions, dtype)
+    offset, packed_cache = placement.q_offset - kv_offset, getattr(placement.cache, "attngrad_packed", False)
+    tokens = Tokens(batch_size, q_length, kv_length, offset, key_mask, torch.device(device), packed_cache)
+    mask = Mask(mask_function, use_vmap, tokens, kv_offset, padding, placement, dtype)
+    if placement.cache is not None and mask.ids is not None and readable(mask.ids[1]):
+        placement.cache.attngrad_packed = True
     shows_all = mask_function is masking_utils.bidirectional_mask_function and key_mask is None and mask.ids is None
     return None if shows_all and allow_is_bidirectional_skip else mask
 
@@ -62,26 +68,27 @@ class Mask:
         tokens: Tokens,
         first_key: int,
         padding: Tensor | None,
-        positions: Tensor | None,
+        placement: Placement,
         dtype: torch.dtype,
     ) -> None:
         self.function, self.custom, self.tokens = function, custom, tokens
         self.first_key = first_key  # its index in the whole sequence: a sliding cache drops the earlier ones
         self.shape = torch.Size((tokens.batch, 1, tokens.queries, tokens.keys))
         self.dtype, self.device = dtype, tokens.device
-        self.knows_positions = positions is not None
+        self.knows_positions = placement.position_ids is not None
+        positions = None if placement.packed else documents.per_query(placement.position_ids, tokens)
         self.ids = documents.find(Packing(position_ids=positions), tokens, causal=True)
-        self.pattern = None if custom else self._pattern(padding, documents.per_query(positions, tokens))
+        self.pattern = None if custom else self._pattern(padding, positions, placement.packed)
         self.table: Tensor | None = None
         self.remembered: Any = None
 
-    def _pattern(self, padding: Tensor | None, positions: Tensor | None) -> Pattern | None:
+    def _pattern(self, padding: Tensor | None, positions: Tensor | None, packed: bool) -> Pattern | None:
         """None unless the function is made of transformers' own windows, chunks and packing."""
-        batch, queries, keys, offset, _, device = self.tokens
+        batch, queries, keys, offset, _, device, _ = self.tokens
         query_index = torch.arange(queries, device=device)[None] + (offset + self.first_key)
         key_index = torch.arange(keys, device=device)[None] + self.first_key
-        pattern = read_pattern(self.function, batch, query_index, key_index)
-        if pattern is not None and pattern.groups and not pattern.on_positions and positions is not None:
+        pattern = read_pattern(self.function, batch, query_index, key_index, packed)
+        if pattern is not None and pattern.groups and positions is not None:
             # Chunks begin anew with each document, so the tokens of earlier documents do not count.
             before = query_index if padding is None else padding.cumsum(1)[:, query_index[0]] - 1
             earlier = (before - positions).clamp(min=0)
@@ -93,7 +100,7 @@ class Mask:
 
     def visible(self) -> Tensor:
         """The boolean table, (B, 1, Lq, Lk)."""
-        batch, queries, keys, offset, key_mask, device = self.tokens
+        batch, queries, keys, offset, key_mask, device, _ = self.tokens
         visible = masking_utils.sdpa_mask(
             batch_size=batch,
             q_length=queries,

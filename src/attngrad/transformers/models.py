@@ -6,7 +6,9 @@ import warnings
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
+NAME = "attngrad"
 _warned: set[str] = set()
 
 
@@ -25,6 +27,17 @@ def eager_ignores(layer: type, argument: str) -> bool:
         if name.endswith("eager_attention_forward") and inspect.isfunction(function)
     ]
     return bool(codes) and not any(argument in code.co_varnames or argument in code.co_consts for code in codes)
+
+
+@torch.compiler.assume_constant_result
+def is_eager_only(layer: type) -> bool:
+    """Whether a layer belongs to models that support neither `sdpa` nor FlashAttention."""
+    models = [
+        member
+        for member in namespaces(layer)[0].values()
+        if isinstance(member, type) and issubclass(member, PreTrainedModel) and member.__module__ == layer.__module__
+    ]
+    return bool(models) and not any(model._supports_sdpa or model._supports_flash_attn for model in models)
 
 
 @torch.compiler.assume_constant_result  # runs while tracing, where a warning would break the graph

@@ -18,26 +18,27 @@ class Pattern(NamedTuple):
     left: int | None = None
     right: int | None = None
     groups: tuple[tuple[Tensor, Tensor], ...] = ()  # (query ids, key ids)
-    # It was stated on position ids. Those step by one inside a packed document, so its bounds hold for indices too,
-    # once a group keeps the documents apart.
-    on_positions: bool = False
 
 
 class _Inexpressible(Exception):
     """The function does something that a Pattern cannot say."""
 
 
-def read_pattern(function: Callable[..., Any], batch: int, queries: Tensor, keys: Tensor) -> Pattern | None:
-    """The pattern of a function on the indices (B|1, Lq) and (B|1, Lk), or None if it has none."""
+def read_pattern(
+    function: Callable[..., Any], batch: int, queries: Tensor, keys: Tensor, packed: bool = False
+) -> Pattern | None:
+    """The pattern of a function on the indices (B|1, Lq) and (B|1, Lk), or None if it has none.
+
+    `packed` says that transformers restated the function on the position ids of packed documents. Those step by one
+    inside a document, so that their bounds hold for the indices too.
+    """
     entries = torch.arange(batch, device=keys.device)[:, None]
-    with _Lookups():
+    with _Lookups(packed):
         try:
             seen = function(entries, 0, _Tokens(True, queries, 0), _Tokens(False, keys, 0))
         except Exception:  # also what the stand-ins lack; a fault of the function's own returns when its table is built
             seen = None
-    if not isinstance(seen, _Seen) or (seen.pattern.on_positions and not seen.pattern.groups):
-        return None
-    return seen.pattern
+    return seen.pattern if isinstance(seen, _Seen) else None
 
 
 def _tighter(first: int | None, second: int | None) -> int | None:
@@ -59,8 +60,7 @@ class _Seen:
         if not isinstance(other, _Seen):
             raise _Inexpressible
         a, b = self.pattern, other.pattern
-        left, right = _tighter(a.left, b.left), _tighter(a.right, b.right)
-        return _Seen(Pattern(left, right, a.groups + b.groups, a.on_positions or b.on_positions))
+        return _Seen(Pattern(_tighter(a.left, b.left), _tighter(a.right, b.right), a.groups + b.groups))
 
     def __bool__(self) -> bool:
         raise _Inexpressible
@@ -69,8 +69,8 @@ class _Seen:
 class _Tokens:
     """Stands for the queries' or the keys' indices, or for numbers that were computed from them."""
 
-    def __init__(self, are_queries: bool, values: Tensor, shift: int | None, looked_up: bool = False) -> None:
-        self.are_queries, self.values, self.looked_up = are_queries, values, looked_up
+    def __init__(self, are_queries: bool, values: Tensor, shift: int | None) -> None:
+        self.are_queries, self.values = are_queries, values
         self.shift = shift  # the values are the indices (or the position ids) plus this; None if they are not
 
     def new_ones(self, shape: Any, dtype: Any) -> _Seen:
@@ -85,7 +85,7 @@ class _Tokens:
         if isinstance(other, _Tokens):
             return _Distance(self, other)
         shift = None if self.shift is None or isinstance(other, Tensor) else self.shift - other
-        return _Tokens(self.are_queries, self.values - other, shift, self.looked_up)
+        return _Tokens(self.are_queries, self.values - other, shift)
 
     def __floordiv__(self, other: Any) -> "_Tokens":
         return _Tokens(self.are_queries, self.values // other, None)
@@ -104,19 +104,23 @@ class _Tokens:
 
     def __ge__(self, other: Any) -> _Seen:
         if isinstance(other, int) and other == 0 and self.shift == 0:  # how transformers writes "always"
-            return _Seen(Pattern(on_positions=self.looked_up))
+            return _Seen(Pattern())
         return _at_most(other, self, 0)
 
 
 class _Lookups(TorchFunctionMode):
     """Lets the stand-ins index tensors, as in `table[batch, tokens]`. torch.compile follows a mode, not a method."""
 
+    def __init__(self, packed: bool) -> None:
+        super().__init__()
+        self.packed = packed
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if len(args) == 2 and isinstance(args[1], tuple) and len(args[1]) == 2 and isinstance(args[1][1], _Tokens):
             table, (entries, tokens) = args
             if table.ndim != 2 or not isinstance(entries, Tensor):
                 raise _Inexpressible
-            return _Tokens(tokens.are_queries, table[entries, tokens.values], 0, looked_up=True)
+            return _Tokens(tokens.are_queries, table[entries, tokens.values], 0 if self.packed else None)
         if len(args) == 2 and isinstance(args[1], _Tokens):  # torch.compile turns `tokens - tensor` around
             if function.__name__ != "__rsub__":
                 raise _Inexpressible
@@ -148,5 +152,4 @@ def _at_most(first: Any, second: Any, bound: Any) -> _Seen:
     reach = bound - first.shift + second.shift
     if not isinstance(reach, int) or reach < 0:
         raise _Inexpressible
-    left, right = (reach, None) if first.are_queries else (None, reach)
-    return _Seen(Pattern(left, right, (), first.looked_up))
+    return _Seen(Pattern(left=reach) if first.are_queries else Pattern(right=reach))

@@ -3,37 +3,20 @@
 import functools
 from typing import Any
 
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel, masking_utils
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
+from attngrad.transformers import positions
 from attngrad.transformers.attention import attention_forward
-from attngrad.transformers.mask import OffsetWithPositions, build_mask
-from attngrad.transformers.models import namespaces, warn_once
-
-NAME = "attngrad"
+from attngrad.transformers.mask import build_mask
+from attngrad.transformers.models import NAME, namespaces, warn_once
 
 
 def register() -> None:
     """Let models take `attn_implementation="attngrad"`. Others are unaffected, and a second call changes nothing."""
     AttentionInterface.register(NAME, attention_forward)
     AttentionMaskInterface.register(NAME, build_mask)
-    _pass_positions_to_masks()
+    positions.pass_to_masks()
     _watch_construction()
-
-
-@functools.cache
-def _pass_positions_to_masks() -> None:
-    """With a cache or padding, transformers drops the position ids that mark packed documents before it asks for a
-    mask, and some models (GPT-J, Llama 4) do not give them to their attention function either."""
-    preprocess = masking_utils._preprocess_mask_arguments
-
-    def with_positions(config: Any, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-        results = preprocess(config, *args, **kwargs)
-        positions = args[3] if len(args) > 3 else None
-        if config._attn_implementation != NAME or positions is None:
-            return results
-        return (*results[:5], OffsetWithPositions(results[5], positions), *results[6:])
-
-    masking_utils._preprocess_mask_arguments = with_positions
 
 
 @functools.cache
@@ -46,6 +29,7 @@ def _watch_construction() -> None:
         name = choose(model, *args, **kwargs)
         if name == NAME:
             _keep_own_layers(model)
+            positions.pass_to_layers(model)
         return name
 
     @functools.wraps(finish)
