@@ -41,7 +41,9 @@ def variant_options(name, heads, length, dtype):
         "dropout+softcap": {"causal": True, "softcap": 30.0} | dropout,
         "rest": {"alibi": torch.ones(heads), "sinks": torch.ones(heads, requires_grad=True), "q_offset": ids},
     }
-    return variants[name] if name != "everything" else {k: v for some in variants.values() for k, v in some.items()}
+    variants["each kernel"] = variants["bias"] | variants["dropout+packing"]
+    variants["everything"] = {option: value for options in variants.values() for option, value in options.items()}
+    return variants[name]
 
 
 class AbsentGPU:
@@ -49,7 +51,6 @@ class AbsentGPU:
 
     def __init__(self, architecture):
         self.architecture = architecture
-        self.launched = []
         self.utils = SimpleNamespace(
             get_device_properties=lambda device: {"max_shared_mem": SHARED_MEMORY[architecture]},
             load_binary=lambda *_: (0, 0, 0, 0, 1024),
@@ -69,36 +70,47 @@ class AbsentGPU:
         return lambda *arguments: None
 
 
+def spills_in_loops(assembly):
+    """The instructions that move spilled registers within an innermost loop."""
+    jumps = [(assembly.find(f"\n{jump[1]}:"), jump.end()) for jump in re.finditer(r"BRA\b.*?(LBB\d+)", assembly)]
+    loops = [(top, end) for top, end in jumps if top < end]
+    innermost = [(top, end) for top, end in loops if not any(top < inner < end for _, inner in loops)]
+    return sum(len(re.findall(r"\b(?:LDL|STL)\b", assembly[top:end])) for top, end in innermost)
+
+
 def describe(kernel):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
         usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    spilled = int(re.search(r"STACK:(\d+)", usage)[1])
     instruction = re.search(r"\b(wgmma\.mma_async|tcgen05\.mma|mma\.sync)", kernel.asm["ptx"])
     return {
         "kernel": kernel.name,
         "tensor_cores": instruction and instruction[0],
         "shared": kernel.metadata.shared,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
-        "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),  # bytes a thread
+        "spilled": spilled,  # bytes a thread
+        "spills_in_loops": spills_in_loops(kernel.asm["sass"]) if spilled else 0,
     }
 
 
-def compile_call(architecture, dtype, head_size, variant, heads=4, length=256):
+def compile_call(architecture, dtype, head_size, variant, length, heads=4):
     """A report on each kernel that a forward and backward pass launch, and on those that did not fit."""
-    reports = []
+    reports, real_start = [], launch._start
 
     def start(kernel, programs, *arguments, **options):
         try:
-            compiled = kernel[(programs,)](*arguments, enable_fp_fusion=False, **options)
+            compiled = real_start(kernel, programs, *arguments, **options)
         except triton.OutOfResources as error:
             reports.append({"kernel": kernel.__name__, "fits": False, "shared": error.required})
             raise
         reports.append(describe(compiled) | {"fits": True})
 
     triton.runtime.driver.set_active(AbsentGPU(architecture))
-    dtype = getattr(torch, dtype)
+    torch.backends.cuda.matmul.allow_tf32 = dtype == "tf32"
+    dtype = getattr(torch, dtype.replace("tf32", "float32"))
     q, k, v = (torch.zeros(2, heads, length, head_size, dtype=dtype, requires_grad=True) for _ in range(3))
     with (
         mock.patch.object(launch, "architecture", return_value=architecture),
@@ -113,14 +125,15 @@ def compile_call(architecture, dtype, head_size, variant, heads=4, length=256):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--architectures", nargs="+", type=int, default=[80, 89, 90], choices=SHARED_MEMORY)
-    parser.add_argument("--dtypes", nargs="+", default=["bfloat16"])
+    parser.add_argument("--dtypes", nargs="+", default=["bfloat16"], help="tf32 is float32 with TF32 allowed")
     parser.add_argument("--head-sizes", nargs="+", type=int, default=[64, 128])
     parser.add_argument("--variants", nargs="+", default=["causal"])
+    parser.add_argument("--length", type=int, default=256)
     arguments = parser.parse_args()
     if triton.knobs.runtime.interpret:
         sys.exit("unset TRITON_INTERPRET: the interpreter compiles nothing")
     for call in itertools.product(arguments.architectures, arguments.dtypes, arguments.head_sizes, arguments.variants):
-        for report in compile_call(*call):
+        for report in compile_call(*call, arguments.length):
             print(json.dumps({"call": call} | report), flush=True)
 
 

@@ -51,22 +51,19 @@ def sees_something(call: Call, terms: Table, batch: tl.tuple, head: tl.tensor, q
 
 
 @triton.jit
-def softmax_backward(
-    call: Call,
-    batch: tl.tuple,
-    head: tl.tensor,
-    query: tl.tensor,
-    key: tl.tensor,
-    rows: Rows,
-    scores: tl.tensor,
-    dkept: tl.tensor,
-) -> tl.tuple:
-    """The weights A, and dS = A * (dA - dO·O). `dkept` is dO Vᵀ, the gradient of the weights after dropout."""
+def softmax(call: Call, rows: Rows, scores: tl.tensor) -> tl.tensor:
+    """The weights A, as the forward pass ended with them."""
     if call.q.pointer.dtype.element_ty == tl.float32:
         weights = exp(scores - rows.largest) * rows.normaliser
     else:
         weights = tl.exp2(tl.fma(scores - rows.largest, LOG2_E, rows.normaliser))
-    return weights, weights * tl.fma(drop(call, batch, head, query, key, dkept), keep_factor(call), -rows.mean)
+    return weights
+
+
+@triton.jit
+def softmax_backward(call: Call, rows: Rows, weights: tl.tensor, dweights: tl.tensor) -> tl.tensor:
+    """dS = A * (dA - dO·O). `dweights` is dA before dropout scales up what it keeps."""
+    return weights * tl.fma(dweights, keep_factor(call), -rows.mean)
 
 
 @triton.jit
@@ -114,9 +111,10 @@ def query_gradients(
             query, key = queries[:, None], keys[None, :]
             if not masked or worth_computing(call, batch, head, query, key):
                 k, v = load_keys(call, batch, head, keys, masked)
-                products, dkept = matmul(q, tl.trans(k), None, call.tf32), matmul(do, tl.trans(v), None, call.tf32)
-                scores, slope = score(call, batch, head, query, key, masked, products)
-                _, dscores = softmax_backward(call, batch, head, query, key, rows, scores, dkept)
+                scores, slope = score(call, batch, head, query, key, masked, matmul(q, tl.trans(k), None, call.tf32))
+                weights = softmax(call, rows, scores)
+                dweights = drop(call, batch, head, query, key, matmul(do, tl.trans(v), None, call.tf32))
+                dscores = softmax_backward(call, rows, weights, dweights)
                 dq_sum = matmul(narrow(dscores * slope, k.dtype), k, dq_sum, call.tf32)
     dq_sum = tl.where(blind[:, None], 0.0, dq_sum * product_scale(call))
     store_rows(dq, batch, head, queries, inside, call.key_size, dq_sum)
@@ -160,12 +158,14 @@ def key_gradients(
                     else:  # a window alone leaves the queries that see nothing outside every span
                         wanted = (queries >= walk.begin) & (queries < walk.end) if masked else None
                     q, do = load_queries(call, dout, batch, head, queries, wanted)
-                    products, dkept = matmul(k, tl.trans(q), None, call.tf32), matmul(v, tl.trans(do), None, call.tf32)
+                    products = matmul(k, tl.trans(q), None, call.tf32)
                     scores, slope = score(call, batch, head, query, key, masked, products)
                     rows = load_row_terms(call, terms, batch, head, query)
-                    weights, dscores = softmax_backward(call, batch, head, query, key, rows, scores, dkept)
+                    weights = softmax(call, rows, scores)
+                    dweights = drop(call, batch, head, query, key, matmul(v, tl.trans(do), None, call.tf32))
                     kept = narrow(drop(call, batch, head, query, key, weights), do.dtype)
                     dv_sum = matmul(kept, do, dv_sum, call.tf32)
+                    dscores = softmax_backward(call, rows, weights, dweights)
                     dk_sum = matmul(narrow(dscores * slope, q.dtype), q, dk_sum, call.tf32)
                     if dbias is not None:
                         dbias_sum += tl.sum(dscores, 1)
@@ -215,10 +215,10 @@ def bias_gradients(
         if (first_key < walk.end) & (first_key + step > walk.begin):
             q, do = load_queries(call, dout, batch, head, queries, sees_something(call, terms, batch, head, queries))
             k, v = load_keys(call, batch, head, keys, True)
-            products, dkept = matmul(q, tl.trans(k), None, call.tf32), matmul(do, tl.trans(v), None, call.tf32)
-            scores, _ = score(call, batch, head, query, key, True, products)
+            scores, _ = score(call, batch, head, query, key, True, matmul(q, tl.trans(k), None, call.tf32))
             rows = load_row_terms(call, terms, batch, head, query)
-            _, dscores = softmax_backward(call, batch, head, query, key, rows, scores, dkept)
+            dweights = drop(call, batch, head, query, key, matmul(do, tl.trans(v), None, call.tf32))
+            dscores = softmax_backward(call, rows, softmax(call, rows, scores), dweights)
             dbias_sum += tl.where(visibility(call, batch, head, query, key), dscores, 0.0)
 
     inside = (query < call.queries.length) & (key < call.keys.length)

@@ -10,7 +10,6 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from attngrad import dropout
 from attngrad.problem import Problem
 
 _INT32, _INT64 = tl.constexpr(tl.int32), tl.constexpr(tl.int64)
@@ -43,7 +42,7 @@ class Side(NamedTuple):
 
 class Dropout(NamedTuple):
     query_words: Table  # (..., Lq, 2)
-    key_words: Table  # (..., Lk, 1)
+    key_words: Table  # (..., Lk)
     threshold: int  # less 2³¹, so that every rate is an int32 and shares one compiled kernel
     factor: float
     end: int = 1
@@ -80,12 +79,11 @@ def table(tensor: Tensor | None, axes: str = "hrc") -> Any:
     column = strides.pop() if "c" in axes else 0
     row = strides.pop() if "r" in axes else 0
     head = strides.pop() if "h" in axes else 0
-    extent = column * shape[-1] + (row and row * shape[-2 if "c" in axes else -1])
+    extent = (column and column * shape[-1]) + (row and row * shape[-2 if "c" in axes else -1])
     return Table(tensor, tuple(strides) or (0,), head, row, column, _INT32 if extent < 2**31 else _INT64)
 
 
-def describe(problem: Problem, words: tuple[Tensor, Tensor] | None) -> Call:
-    """`words` are the dropout pattern's, for the queries and for the keys."""
+def describe(problem: Problem, dropout: Dropout | None) -> Call:
     settings, q, k, v = problem[:4]
     left, right = (None if bound is None else min(bound, 2**31 - 1) for bound in (settings.left, settings.right))
     query_ids, key_ids = problem.query_ids, problem.key_ids
@@ -93,10 +91,6 @@ def describe(problem: Problem, words: tuple[Tensor, Tensor] | None) -> Call:
         query_ids, key_ids = query_ids.long(), key_ids.long()
     # Scalars reach a kernel as float32, where the cap and its reciprocal must both stay finite.
     softcap = None if settings.softcap is None else min(max(settings.softcap, 2.0**-60), 2.0**60)
-    pattern = None
-    if words is not None:
-        rate = settings.dropout
-        pattern = Dropout(table(words[0]), table(words[1]), dropout.threshold(rate) - 2**31, dropout.keep_factor(rate))
     return Call(
         batch_shape=batch_shape(q),
         heads=q.shape[-3],
@@ -117,7 +111,7 @@ def describe(problem: Problem, words: tuple[Tensor, Tensor] | None) -> Call:
         alibi=table(problem.alibi, "h"),
         sinks=table(problem.sinks, "h"),
         mask=table(problem.mask),
-        dropout=pattern,
+        dropout=dropout,
     )
 
 

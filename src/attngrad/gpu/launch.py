@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 import triton
+from torch import Tensor
 
+from attngrad import dropout
 from attngrad.gpu import tiles
 from attngrad.gpu.arithmetic import INTERPRETED
-from attngrad.gpu.call import Call, batch_shape, describe, table
+from attngrad.gpu.call import Dropout, batch_shape, describe, table
 from attngrad.gpu.pattern import hash_tokens
 from attngrad.gpu.spans import find_spans
 from attngrad.problem import Problem
@@ -31,7 +33,7 @@ class Launcher:
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
-        self.call = describe(problem, None) if problem.seed is None else _with_dropout(problem)
+        self.call = describe(problem, None if problem.seed is None else _hash_tokens(problem, problem.seed))
         self._spans: dict[tuple[bool, int], Any] = {}
 
     def run(self, kernel: Any, matrices: int, *arguments: Any, owns: str) -> None:
@@ -47,48 +49,45 @@ class Launcher:
                 programs *= _blocks(call.keys.length, step)
             try:
                 spans = self._spans_for(owns == "keys", size)
-                return _start(kernel, programs, call, *arguments, spans, size, step, num_warps=warps, num_stages=stages)
+                _start(kernel, programs, call, *arguments, spans, size, step, num_warps=warps, num_stages=stages)
+                return
             except triton.OutOfResources:
                 if choice is ladder[-1]:
                     raise
 
     def _spans_for(self, of_keys: bool, size: int) -> Any:
-        problem, call = self.problem, self.call
-        per_token = [
-            x for x in (problem.key_mask, problem.query_ids, problem.key_ids, problem.offsets) if x is not None
-        ]
-        if not per_token and problem.mask is None:
+        call, mask = self.call, self.problem.mask
+        if all(array is None for array in (mask, call.keys.real, call.keys.ids, call.queries.offsets)):
             return None
         if (of_keys, size) not in self._spans:
-            heads = 1 if problem.mask is None else problem.mask.shape[-3]
             own, other = (call.keys, call.queries) if of_keys else (call.queries, call.keys)
-            blocks = _blocks(own.length, size)
-            spans = problem.q.new_empty((*call.batch_shape, heads, blocks, 4), dtype=torch.int32)
-            self._spans[of_keys, size] = found = table(spans)
-            _start(find_spans, spans.numel() // 4, call, own, other, found, heads, of_keys, size)
+            own_mask = table(mask.mT) if of_keys and mask is not None else call.mask
+            shape = (*call.batch_shape, 1 if mask is None else mask.shape[-3], _blocks(own.length, size))
+            spans = self._spans[of_keys, size] = table(self.problem.q.new_empty((*shape, 4), dtype=torch.int32))
+            _start(find_spans, math.prod(shape), own, other, own_mask, spans, call.batch_shape, shape[-2], size)
         return self._spans[of_keys, size]
 
 
-def _with_dropout(problem: Problem) -> Call:
+def _hash_tokens(problem: Problem, seed: Tensor) -> Dropout:
     settings, q, k = problem[:3]
-    seed: Any = problem.seed
     batch, (heads, queries, _), keys = batch_shape(q), q.shape[-3:], k.shape[-2]
-    query_words = q.new_empty((*batch, heads, 2, queries), dtype=torch.uint32).mT
-    key_words = q.new_empty((*[1] * len(batch), 1, keys, 1), dtype=torch.uint32)
-    call = describe(problem, (query_words, key_words))
+    words = Dropout(
+        table(q.new_empty((*batch, heads, 2, queries), dtype=torch.uint32).mT),
+        table(q.new_empty((*[1] * len(batch), keys), dtype=torch.uint32), "r"),
+        dropout.threshold(settings.dropout) - 2**31,
+        dropout.keep_factor(settings.dropout),
+    )
     seeds = table(seed[(..., *[None] * (len(batch) - seed.ndim))], "")
     programs = math.prod(batch) * heads * _blocks(max(queries, keys), _HASH_BLOCK)
-    entries = math.prod(batch[seed.ndim :])
-    _start(
-        hash_tokens, programs, call, call.dropout, seeds, entries, settings.query_start, settings.key_start, _HASH_BLOCK
-    )
-    return call
+    counts = batch, heads, math.prod(batch[seed.ndim :]), queries, keys
+    _start(hash_tokens, programs, words, seeds, *counts, settings.query_start, settings.key_start, _HASH_BLOCK)
+    return words
 
 
 def _blocks(length: int, size: int) -> int:
     return -(-length // size)
 
 
-def _start(kernel: Any, programs: int, *arguments: Any, **options: int) -> None:
-    if programs:
-        kernel[(programs,)](*arguments, enable_fp_fusion=False, **options)  # see arithmetic.py
+def _start(kernel: Any, programs: int, *arguments: Any, **options: int) -> Any:
+    """Returns the compiled kernel. arithmetic.py says why fusion is off."""
+    return kernel[(programs,)](*arguments, enable_fp_fusion=False, **options) if programs else None

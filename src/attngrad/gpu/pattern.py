@@ -20,31 +20,33 @@ def absorb(state: tl.tensor, number: tl.tensor) -> tl.tensor:
     return x ^ (x >> 31)
 
 
-@triton.jit(do_not_specialize=["entries", "query_start", "key_start"])
+@triton.jit(do_not_specialize=["heads", "entries", "queries", "keys", "query_start", "key_start"])
 def hash_tokens(
-    call: Call,
     words: Dropout,
     seed: Table,
+    batch_shape: tl.tuple,
+    heads: tl.tensor,
     entries: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
     query_start: tl.tensor,
     key_start: tl.tensor,
     size: tl.constexpr,
 ) -> None:
-    """Fills the call's `words`. Each seed serves `entries` batch entries."""
-    length = tl.maximum(call.queries.length, call.keys.length)
-    batch, head, block = program_place(call.batch_shape, call.heads, length, size)
+    """Fills `words`, for so many `queries` and `keys`. Each seed serves so many batch `entries`."""
+    length = tl.maximum(queries, keys)
+    batch, head, block = program_place(batch_shape, heads, length, size)
     matrix = tl.program_id(0) // tl.cdiv(length, size)
     token = block * size + tl.arange(0, size)
     zero = tl.zeros((), tl.uint64)
 
-    stream = absorb(absorb(zero, tl.load(matrix_start(seed, batch, 0))), matrix // call.heads % entries)
+    stream = absorb(absorb(zero, tl.load(matrix_start(seed, batch, 0))), matrix // heads % entries)
     row = absorb(absorb(stream, head), token.to(tl.int64) + query_start)
-    inside = token < call.queries.length
-    tl.store(address(words.query_words, batch, head, token, 0), row.to(tl.uint32), inside)
-    tl.store(address(words.query_words, batch, head, token, 1), (row >> 32).to(tl.uint32), inside)
+    tl.store(address(words.query_words, batch, head, token, 0), row.to(tl.uint32), token < queries)
+    tl.store(address(words.query_words, batch, head, token, 1), (row >> 32).to(tl.uint32), token < queries)
     if matrix == 0:
         word = absorb(zero, token.to(tl.int64) + key_start).to(tl.uint32)
-        tl.store(address(words.key_words, batch, 0, token, 0), word, token < call.keys.length)
+        tl.store(address(words.key_words, batch, 0, token, 0), word, token < keys)
 
 
 @triton.jit

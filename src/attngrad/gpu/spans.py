@@ -10,9 +10,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from attngrad.gpu.call import Call, Side, Table
+from attngrad.gpu.call import Side, Table
 from attngrad.gpu.memory import address, program_place
-from attngrad.gpu.scores import is_real, per_score, per_token, position
+from attngrad.gpu.scores import is_real, per_token, position
 
 FAR = tl.constexpr(2**63 - 1)
 
@@ -54,11 +54,17 @@ def extremes(values: tl.tensor, among: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def find_spans(
-    call: Call, own: Side, other: Side, spans: Table, heads: tl.tensor, of_keys: tl.constexpr, size: tl.constexpr
+    own: Side,
+    other: Side,
+    mask: Table | None,
+    spans: Table,
+    batch_shape: tl.tuple,
+    heads: tl.tensor,
+    size: tl.constexpr,
 ) -> None:
-    """Fills `spans`, which has these `heads`, for blocks of `size` queries or keys."""
-    step: tl.constexpr = 1024 if call.mask is None else 128
-    batch, head, block = program_place(call.batch_shape, heads, own.length, size)
+    """Fills `spans` for blocks of `size` tokens. The `mask` has a row for each of the `own` side."""
+    step: tl.constexpr = 1024 if mask is None else 64
+    batch, head, block = program_place(batch_shape, heads, own.length, size)
     mine = block * size + tl.arange(0, size)
     real = is_real(own, batch, mine)
     first, last = extremes(position(own, batch, mine), real)
@@ -85,9 +91,9 @@ def find_spans(
             ids = per_token(other.ids, other, batch, theirs).to(tl.int64)
             met &= (ids >= lowest_id) & (ids <= highest_id)
             clear &= (ids == lowest_id) & (ids == highest_id)
-        if call.mask is not None:
-            query, key = (theirs[None, :], mine[:, None]) if of_keys else (mine[:, None], theirs[None, :])
-            shown = (per_score(call.mask, call, batch, head, query, key) != 0) & real[:, None]
+        if mask is not None:
+            wanted = real[:, None] & (theirs < other.length)[None, :]
+            shown = tl.load(address(mask, batch, head, mine[:, None], theirs[None, :]), wanted, 0) != 0
             viewers = tl.sum(shown.to(tl.int32), 0)
             met, clear = met & (viewers > 0), clear & (viewers == tl.sum(real.to(tl.int32)))
         begin, end = tl.where(met, tl.minimum(begin, theirs), begin), tl.where(met, theirs + 1, end)

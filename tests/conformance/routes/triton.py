@@ -13,7 +13,7 @@ ROUTES = [
         "triton",
         through_torch("triton", DEVICE),
         dtypes=("float32", "bfloat16", "float16"),
-        share=float(os.environ.get("TRITON_SHARE", 0.03)),
+        share=float(os.environ.get("TRITON_SHARE", 0.02)),
         max_scores=math.inf if DEVICE == "cuda" else 400_000,
     )
 ]
