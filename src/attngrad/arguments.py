@@ -1,5 +1,6 @@
 """The only place that checks the arguments of an attention call. It reads shapes and dtypes, never array contents."""
 
+import functools
 import math
 import numbers
 from collections.abc import Callable
@@ -132,9 +133,13 @@ def prepare(
     )
 
 
+_numpy_name = functools.lru_cache(str)  # NumPy takes 2 µs to print a dtype
+
+
 def dtype_name(array: Array) -> str:
     """The name that NumPy, PyTorch and JAX share for an array's dtype."""
-    return str(array.dtype).removeprefix("torch.")
+    dtype = array.dtype
+    return _numpy_name(dtype) if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")
 
 
 def type_name(value: Any) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 from attngrad.cpu import backward_kernel, forward_kernel
 from attngrad.cpu.host import LANES
 from attngrad.cpu.launcher import make_plan, run
-from attngrad.cpu.pages import ask_for_huge_pages
+from attngrad.cpu.pages import ask_for_huge_pages, expect_large_arrays
 from attngrad.cpu.plan import QUERY_TILE, Plan
 from attngrad.cpu.turns import ACROSS_HEADS, ACROSS_ROWS, UNSHARED, slot_size
 from attngrad.layout import wide_dtype
@@ -17,6 +17,8 @@ from attngrad.reference.tables import sum_to_shape
 
 _ENOUGH_TASKS = 64
 _SHORTEST_SPLIT = 1024
+
+expect_large_arrays()
 
 
 def forward(problem: Problem, results: Forward) -> None:

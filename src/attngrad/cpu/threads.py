@@ -23,6 +23,11 @@ def thread_count() -> int:
     """PyTorch's setting where it is loaded, else OMP_NUM_THREADS, else the cores that this process may use."""
     if torch := sys.modules.get("torch"):
         return torch.get_num_threads()
+    return _default_count()
+
+
+@functools.cache
+def _default_count() -> int:
     setting = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     if setting.isdecimal() and int(setting):
         return int(setting)
@@ -84,6 +89,7 @@ class _Pool:
         self.mailbox = (ctypes.c_int64 * 4)()
         self.workers: list[threading.Thread] = []
         self.wanted = 0  # how many workers the running job can use; -1 at exit
+        self.sleepers = 0
         self.one_job, self.changed = threading.Lock(), threading.Condition()
 
     def run(self, function: int, argument: int, helpers: int) -> None:
@@ -93,7 +99,9 @@ class _Pool:
                 worker.start()
                 self.workers.append(worker)
             try:
-                self._want(helpers)
+                self.wanted = helpers
+                if self.sleepers:
+                    self._wake()
                 self.lead.ctypes(ctypes.addressof(self.mailbox), function, argument, helpers)
             finally:
                 self.wanted = 0
@@ -101,19 +109,21 @@ class _Pool:
     def close(self) -> None:
         """No worker may be in compiled code when the interpreter frees it."""
         with self.one_job:
-            self._want(-1)
+            self.wanted = -1
+            self._wake()
             while self.workers:
                 self.workers.pop().join()
 
-    def _want(self, helpers: int) -> None:
+    def _wake(self) -> None:
         with self.changed:
-            self.wanted = helpers
             self.changed.notify_all()
 
     def _work(self, index: int) -> None:
         while True:
             with self.changed:
+                self.sleepers += 1  # before reading `wanted`, which the leader sets before it reads this
                 self.changed.wait_for(lambda: not 0 <= self.wanted <= index)
+                self.sleepers -= 1
                 if self.wanted < 0:
                     return
             self.follow.ctypes(ctypes.addressof(self.mailbox))
@@ -140,6 +150,7 @@ def _forget_threads() -> None:
     _forked = True
     _pools.clear()
     _openmp.cache_clear()
+    _default_count.cache_clear()
 
 
 if hasattr(os, "register_at_fork"):
