@@ -39,7 +39,7 @@ class _WholeLibrary(codegen.JITCodeLibrary):
         for function in self._final_module.functions:
             if function.linkage == binding.Linkage.linkonce_odr:
                 function.linkage = binding.Linkage.internal  # lets LLVM drop unused arguments and error checks
-        passes, builder = self._codegen._module_pass_manager(loop_vectorize=False, opt=2)
+        passes, builder = self._codegen._module_pass_manager(loop_vectorize=False, opt=3)
         passes.run(self._final_module, builder)
 
 

@@ -9,7 +9,7 @@ from attngrad.cpu.host import LANES
 from attngrad.cpu.ir.lanes import lane_numbers
 from attngrad.cpu.ir.prefetch import BATCH
 from attngrad.cpu.ir.storage import SIZE_BITS, read_lanes, read_number, write
-from attngrad.cpu.ir.tile import Pointer, Tile, store
+from attngrad.cpu.ir.tile import Pointer, Tile, part, store, transpose_square
 from attngrad.cpu.kernel import CACHE_LINE, round_up, take
 
 _MOST_LINES = 4096  # a quarter of a small second-level cache
@@ -42,20 +42,36 @@ def _in_whole_lanes(table: Table, columns: int) -> int:
     return columns & -LANES if table.column_step == table.storage & SIZE_BITS else 0
 
 
+@inlined
+def _in_whole_squares(table: Table, rows: int, columns: int) -> tuple[int, int]:
+    """How many rows and columns of a table that is stored by columns can move as transposed squares."""
+    size = table.storage & SIZE_BITS
+    by_columns = table.group == 1 and table.row_step == size and table.column_step != size and table.column_step != 0
+    return (rows & -LANES, columns & -LANES) if by_columns else (0, 0)
+
+
 @compiled
 def read_rows(tile: Tile, table: Table, first_row: int, rows: int, first_column: int, columns: int) -> None:
     """Copy part of a table into a tile, with zeros up to whole lanes in both directions."""
     storage, step, whole = table.storage, table.column_step, _in_whole_lanes(table, columns)
+    square_rows, square_columns = _in_whole_squares(table, rows, columns)
+    for column in range(0, square_columns, LANES):
+        for row in range(0, square_rows, LANES):
+            square, start = part(tile, row, column), cell(table, first_row + row, first_column + column)
+            for line in range(LANES):
+                square[line, 0] = read_lanes(start + line * step, storage, tile)
+            transpose_square(square, square)
     for row in range(rows):
         start = cell(table, first_row + row, first_column)
         for column in range(0, whole, LANES):
             tile[row, column] = read_lanes(start + column * step, storage, tile)
-        if whole < columns:
+        done = square_columns if row < square_rows else whole
+        if done < columns:
             tile[row, (columns - 1) & -LANES] = 0
             repeated = columns & -LANES if step == 0 else 0  # as in the gradient of a sum
             for column in range(0, repeated, LANES):
                 tile[row, column] = read_number(start, storage, tile)
-            for column in range(whole + repeated, columns):
+            for column in range(done + repeated, columns):
                 tile[row][column] = read_number(start + column * step, storage, tile)
     for row in range(rows, round_up(rows, LANES)):
         for column in range(0, columns, LANES):
@@ -68,12 +84,20 @@ def write_rows(
 ) -> None:
     """Copy a tile into part of a table, or add it to what is there."""
     storage, step, whole = table.storage, table.column_step, _in_whole_lanes(table, columns)
+    square_rows, square_columns = _in_whole_squares(table, 0 if adding else rows, columns)
+    for column in range(0, square_columns, LANES):
+        for row in range(0, square_rows, LANES):
+            square, start = part(tile, row, column), cell(table, first_row + row, first_column + column)
+            transpose_square(square, square)
+            for line in range(LANES):
+                write(start + line * step, storage, square[line, 0])
+            transpose_square(square, square)
     for row in range(rows):
         start = cell(table, first_row + row, first_column)
         for column in range(0, whole, LANES):
             at, lanes = start + column * step, tile[row, column]
             write(at, storage, lanes + read_lanes(at, storage, tile) if adding else lanes)
-        for column in range(whole, columns):
+        for column in range(square_columns if row < square_rows else whole, columns):
             at, number = start + column * step, tile[row][column]
             write(at, storage, number + read_number(at, storage, tile) if adding else number)
 

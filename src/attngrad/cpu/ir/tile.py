@@ -135,7 +135,7 @@ def store(_: Any, pointer: Type, index: Type, lanes: Type) -> Typed:
 
 @intrinsic
 def transpose_square(_: Any, target: Type, source: Type) -> Typed:
-    """Transpose the first LANES × LANES numbers of one tile into another."""
+    """Transpose the first LANES × LANES numbers of one tile into another, or into itself."""
 
     def lower(_: Any, builder: Builder, __: Any, values: list[Value]) -> None:
         rows = [_load(builder, _element(builder, values[1], I64(row), I64(0))) for row in range(LANES)]
