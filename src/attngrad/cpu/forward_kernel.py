@@ -7,6 +7,7 @@ from attngrad.cpu.compiler import compiled, inlined
 from attngrad.cpu.host import LANES
 from attngrad.cpu.ir.exponential import exp
 from attngrad.cpu.ir.lanes import Real, fma, lowest, maximum, splat, to_real, where
+from attngrad.cpu.ir.prefetch import fetch
 from attngrad.cpu.ir.product import ROW_MULTIPLE, shrink_and_add_product
 from attngrad.cpu.ir.storage import read_number, write
 from attngrad.cpu.ir.system import atomic_add, free, local_word
@@ -48,6 +49,7 @@ from attngrad.cpu.tiles import clear, pair_columns, pair_rows
 from attngrad.cpu.visibility import Block, Patch, open_block, patch_of, survey_keys, take_view
 
 OUT, WIDE_OUT, LSE = range(OWN_ARRAYS, OWN_ARRAYS + 3)
+_ROWS_ONE_BY_ONE = 4
 
 
 class Running(NamedTuple):
@@ -122,7 +124,11 @@ def forward(plan: Plan, like: Real) -> None:
                     pair_rows(weights, patch.keys, patch.rows, plan.paired)
                     out, values = part(running.out, patch.lane, 0), part(v, patch.offset >> plan.paired, 0)
                     shape = (patch.rows, patch.keys, v_side.size)
-                    shrink_and_add_product(out, transposed(weights), values, shape, running.shrink, plan.paired, lines)
+                    if plan.rows <= _ROWS_ONE_BY_ONE:
+                        _weigh_values(out, weights, values, shape, running.shrink, lines)
+                    else:
+                        turned = transposed(weights)
+                        shrink_and_add_product(out, turned, values, shape, running.shrink, plan.paired, lines)
 
         if plan.splits == 1 or _merge_splits(plan, running, block, task, split):
             _finish(plan, running, block)
@@ -167,6 +173,21 @@ def _softmax_step(plan: Plan, scores: Tile, running: Running, pattern: Pattern, 
         store(running.shrink, lane, shrink)
         store(running.largest, patch.lane + lane, largest)
         store(running.total, patch.lane + lane, total)
+
+
+@compiled
+def _weigh_values(out: Tile, weights: Tile, values: Tile, shape: tuple, shrink: Pointer, lines: Pointer) -> None:
+    """The product with V for rows so few that memory is the limit: it fetches a line for each that it reads."""
+    rows, keys, size = shape
+    for first in range(0, keys, ROW_MULTIPLE):
+        for row in range(rows):
+            for column in range(0, size, LANES):
+                if row == 0 and column % 32 == 0:
+                    fetch(lines)
+                few = splat(0, out)
+                for key in range(ROW_MULTIPLE):
+                    few = fma(values[first + key, column], weights[first + key][row], few)
+                out[row, column] = out[row, column] + few if first else fma(out[row, column], shrink[row], few)
 
 
 @compiled

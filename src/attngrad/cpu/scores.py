@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from attngrad.cpu.compiler import compiled, inlined
 from attngrad.cpu.host import LANES
+from attngrad.cpu.ir.dots import set_dot_products
 from attngrad.cpu.ir.exponential import tanh
 from attngrad.cpu.ir.lanes import Real, fma, splat, to_real, where
-from attngrad.cpu.ir.product import set_dot_products, set_product
+from attngrad.cpu.ir.product import set_product
 from attngrad.cpu.ir.storage import read_number
 from attngrad.cpu.ir.tile import Pointer, Tile, load, part, pointer_at, size_of, tile_of
 from attngrad.cpu.kernel import round_up, take, take_tile

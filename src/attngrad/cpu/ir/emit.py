@@ -55,6 +55,10 @@ def broadcast(builder: Builder, scalar: Value, count: int) -> Value:
     return shuffle(builder, first, first, [0] * count)
 
 
+def row_at(builder: Builder, pointer: Value, row: Value, pitch: Value) -> Value:
+    return builder.gep(pointer, [builder.mul(row, pitch)])
+
+
 def load_vector(builder: Builder, pointer: Value, element: Type, count: int) -> Value:
     return builder.load(builder.bitcast(pointer, ir.VectorType(element, count).as_pointer()), align=1)
 

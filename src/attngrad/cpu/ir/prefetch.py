@@ -4,9 +4,14 @@ Fetching them all at once would stall, as the CPU tracks only some dozens of mis
 `[0]` is the count, and the addresses begin at `[BATCH]`. Fetching any address is safe, so what lies between is unset.
 """
 
-from llvmlite import ir
+from typing import Any
 
-from attngrad.cpu.ir.emit import I8, I32, I64, Builder, Value, call
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from attngrad.cpu.ir.emit import I8, I32, I64, Builder, Type, Typed, Value, call
 
 BATCH = 16
 
@@ -19,3 +24,13 @@ def emit_fetch(builder: Builder, stack: Value) -> None:
             line = builder.inttoptr(builder.load(builder.gep(stack, [builder.add(count, I64(index))])), I8.as_pointer())
             call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(2), I32(1))
         builder.store(builder.sub(count, I64(BATCH)), stack)
+
+
+def stack_or_empty(builder: Builder, lines: Value) -> Value:
+    """For an argument that may be None."""
+    return lines if lines.type == I64.as_pointer() else cgutils.alloca_once_value(builder, I64(0))
+
+
+@intrinsic
+def fetch(_: Any, lines: Type) -> Typed:
+    return types.none(lines), lambda _, builder, __, args: emit_fetch(builder, args[0])

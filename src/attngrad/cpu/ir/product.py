@@ -8,7 +8,6 @@ With `paired`, each float32 of A and B holds two bfloat16 that are neighbours in
 instruction does two steps at once. `depth` still counts single numbers. `lines` is the stack of prefetch.py, if any.
 """
 
-import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -29,17 +28,16 @@ from attngrad.cpu.ir.emit import (
     call,
     load_vector,
     multiply_add,
+    row_at,
     shuffle,
     store_vector,
 )
-from attngrad.cpu.ir.prefetch import emit_fetch
+from attngrad.cpu.ir.prefetch import emit_fetch, stack_or_empty
 
 ROW_MULTIPLE = 8
-FEW_COLUMNS = 4
-_STEPS_A_FETCH = 32  # of dot products: they then fetch as much of the next K and V as they read of this K
 # Rows of C to hold, by its width in registers: enough sums to hide their latency, with registers left for B.
 _ROWS_BY_WIDTH = {4: 4, 3: 8, 2: 8, 1: 8} if REGISTERS == 32 else {3: 4, 2: 4, 1: 8}
-_SHAPE = types.UniTuple(types.int64, 3)
+SHAPE = types.UniTuple(types.int64, 3)
 
 
 class _BFloat16Type(ir.Type):
@@ -67,14 +65,6 @@ class _Arguments(NamedTuple):
     lines: Value
 
 
-def _row(builder: Builder, pointer: Value, row: Value, pitch: Value) -> Value:
-    return builder.gep(pointer, [builder.mul(row, pitch)])
-
-
-def _stack(builder: Builder, lines: Value) -> Value:
-    return lines if lines.type == I64.as_pointer() else cgutils.alloca_once_value(builder, I64(0))
-
-
 def _dot_pairs(builder: Builder, x: Value, y: Value, total: Value) -> Value:
     x, y = builder.bitcast(x, _PAIRS), builder.bitcast(y, _PAIRS)
     return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", total.type, total, x, y)
@@ -91,14 +81,14 @@ def _emit_panel(builder: Builder, args: _Arguments, column: Value, width: int, s
 
     with cgutils.for_range_slice(builder, I64(0), args.rows, I64(height)) as (first_row, _):
         emit_fetch(builder, args.lines)
-        a, c = _row(builder, args.a, first_row, args.a_pitch), _row(builder, args.c, first_row, args.c_pitch)
+        a, c = row_at(builder, args.a, first_row, args.a_pitch), row_at(builder, args.c, first_row, args.c_pitch)
         columns = [builder.add(column, I64(register * count)) for register in range(width)]
         sums = [[cgutils.alloca_once_value(builder, zero) for _ in columns] for _ in range(height)]
         with cgutils.for_range(builder, args.depth) as loop:
-            a_column, b = _row(builder, a, loop.index, args.a_step), _row(builder, args.b, loop.index, args.b_pitch)
+            a_column, b = row_at(builder, a, loop.index, args.a_step), row_at(builder, args.b, loop.index, args.b_pitch)
             right = [load_vector(builder, builder.gep(b, [offset]), element, count) for offset in columns]
             for row, row_sums in enumerate(sums):
-                left = spread(_row(builder, a_column, I64(row), args.a_pitch))
+                left = spread(row_at(builder, a_column, I64(row), args.a_pitch))
                 for vector, total in zip(right, row_sums, strict=True):
                     builder.store(step(builder, vector, left, builder.load(total)), total)
 
@@ -107,7 +97,7 @@ def _emit_panel(builder: Builder, args: _Arguments, column: Value, width: int, s
         def finish(combine: Callable[[Value, Value, int], Value]) -> None:
             for row, row_sums in enumerate(sums):
                 for offset, total in zip(columns, row_sums, strict=True):
-                    target = builder.gep(_row(builder, c, I64(row), args.c_pitch), [offset])
+                    target = builder.gep(row_at(builder, c, I64(row), args.c_pitch), [offset])
                     old = load_vector(builder, target, element, count)
                     store_vector(builder, target, combine(builder.load(total), old, row))
 
@@ -177,7 +167,7 @@ def _lowering(adding: bool) -> Callable[..., None]:
                 factor,
                 ir.IntType(1)(adding),
                 row_factors,
-                _stack(builder, lines),
+                stack_or_empty(builder, lines),
             )
         )
         if not HAS_BFLOAT16_DOT or factor.type != F32:
@@ -198,7 +188,7 @@ def set_product(
     _: Any, c: Type, a: Type, b: Type, shape: Type, factor: Type, paired: Type, lines: Type = None
 ) -> Typed:
     """C = factor · A B."""
-    return types.none(c, a, b, _SHAPE, c.dtype, types.boolean, lines or types.none), _lowering(adding=False)
+    return types.none(c, a, b, SHAPE, c.dtype, types.boolean, lines or types.none), _lowering(adding=False)
 
 
 @intrinsic
@@ -206,7 +196,7 @@ def add_product(
     _: Any, c: Type, a: Type, b: Type, shape: Type, factor: Type, paired: Type, lines: Type = None
 ) -> Typed:
     """C += factor · A B."""
-    return types.none(c, a, b, _SHAPE, c.dtype, types.boolean, lines or types.none), _lowering(adding=True)
+    return types.none(c, a, b, SHAPE, c.dtype, types.boolean, lines or types.none), _lowering(adding=True)
 
 
 @intrinsic
@@ -214,49 +204,7 @@ def shrink_and_add_product(
     _: Any, c: Type, a: Type, b: Type, shape: Type, row_factors: Type, paired: Type, lines: Type = None
 ) -> Typed:
     """C[row] = row_factors[row] · C[row] + (A B)[row]."""
-    return types.none(c, a, b, _SHAPE, row_factors, types.boolean, lines or types.none), _lowering(adding=True)
-
-
-@intrinsic
-def set_dot_products(_: Any, c: Type, a: Type, b: Type, shape: Type, factor: Type, lines: Type = None) -> Typed:
-    """C = factor · A Bᵀ, with depth along the lanes: for when B has too few rows to fill them.
-
-    Depth is rounded up to LANES and columns to FEW_COLUMNS.
-    """
-
-    def lower(_: Any, builder: Builder, __: Any, values: list[Value]) -> None:
-        c, a, b = (cgutils.unpack_tuple(builder, tile, 2) for tile in values[:3])
-        rows, depth, columns = cgutils.unpack_tuple(builder, values[3])
-        element, height, stack = values[4].type, LANES // FEW_COLUMNS, _stack(builder, values[5])
-        zero = ir.Constant(ir.VectorType(element, LANES), None)
-
-        def at(tile: list[Value], first_row: Value, row: int, column: Value) -> Value:
-            return builder.gep(_row(builder, tile[0], builder.add(first_row, I64(row)), tile[1]), [column])
-
-        with (
-            cgutils.for_range_slice(builder, I64(0), rows, I64(height)) as (row, _),
-            cgutils.for_range_slice(builder, I64(0), columns, I64(FEW_COLUMNS)) as (column, _),
-        ):
-            totals = [cgutils.alloca_once_value(builder, zero) for _ in range(LANES)]
-            with cgutils.for_range_slice(builder, I64(0), depth, I64(LANES)) as (step, _):
-                with builder.if_then(builder.icmp_signed("==", builder.and_(step, I64(_STEPS_A_FETCH - 1)), I64(0))):
-                    emit_fetch(builder, stack)
-                left = [load_vector(builder, at(a, row, r, step), element, LANES) for r in range(height)]
-                right = [load_vector(builder, at(b, column, r, step), element, LANES) for r in range(FEW_COLUMNS)]
-                for (x, y), total in zip(itertools.product(left, right), totals, strict=True):
-                    builder.store(multiply_add(builder, x, y, builder.load(total)), total)
-            sums = [builder.load(total) for total in totals]
-            while len(sums) > 1:  # add neighbouring lanes, until lane i holds the whole of sum i
-                sums = [
-                    builder.fadd(*(shuffle(builder, x, y, range(first, 2 * LANES, 2)) for first in (0, 1)))
-                    for x, y in zip(sums[::2], sums[1::2], strict=True)
-                ]
-            scaled = builder.fmul(sums[0], broadcast(builder, values[4], LANES))
-            for r in range(height):
-                own = shuffle(builder, scaled, scaled, range(r * FEW_COLUMNS, (r + 1) * FEW_COLUMNS))
-                store_vector(builder, at(c, row, r, column), own)
-
-    return types.none(c, a, b, _SHAPE, c.dtype, lines or types.none), lower
+    return types.none(c, a, b, SHAPE, row_factors, types.boolean, lines or types.none), _lowering(adding=True)
 
 
 def _pairing(order: list[int]) -> Callable[..., Value]:
