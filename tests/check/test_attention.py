@@ -89,6 +89,10 @@ def test_it_finds_the_known_faults_of_pytorchs_cpu_attention():
         }
 
 
+def test_rounding_of_a_saved_lse_is_no_fault():
+    check_attention(torch.nn.functional.scaled_dot_product_attention, **QUICK | {"head_sizes": 32}).assert_ok()
+
+
 def test_every_option_and_hard_case_passes_on_the_reference():
     state = torch.get_rng_state()
     report = check_attention(functools.partial(attngrad.attention, backend="reference"), dtypes="bfloat16", strict=True)

@@ -1,3 +1,4 @@
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -29,6 +30,14 @@ def test_whole_or_in_blocks(options, scores_at_once, monkeypatch):
     found["dk"][1, 2, 7] = 0
     report = check_results(Q, K, V, DOUT, found, **options)
     assert (report.wrong, report.findings["k"].region) == (["k"], ((1, 2), (2, 3), (7, 8), (0, 5)))
+
+
+def test_a_wide_allowance_does_not_pass_a_large_error():
+    q, k, v, dout = np.random.default_rng(0).normal(size=(4, 512, 128)).astype(ml_dtypes.bfloat16)
+    dq = reference.attention_backward(dout, reference.attention_forward(q, k, v)).dQ
+    right, scaled, cut = (check_results(q, k, v, dout, {"dq": x}) for x in (dq, 1.1 * dq, dq * (np.arange(128) > 0)))
+    assert right.findings["q"].tolerance > 0.2
+    assert (right.ok, scaled.wrong, cut.undecided) == (True, ["q"], ["q"])
 
 
 def test_nan_in_the_inputs_blames_no_kernel():

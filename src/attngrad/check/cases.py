@@ -180,7 +180,7 @@ def _plan(base: Case, options: list[str], sizes: tuple[int, ...], multiple: int)
     grouped = replace(short, heads=6, group=3)
     yield from (grouped, replace(short, heads=4, group=4))
     wide, tall = short.of_length(37, 101 + multiple), short.of_length(101 + multiple, 37)
-    yield from (wide, tall, short.of_length(1, 131), short.of_length(67, 1))
+    yield from (wide, tall, short.of_length(1, 19), short.of_length(5, 131), short.of_length(67, 1))
     yield replace(short, value_size=next((size for size in sizes if size != base.size), base.size))
     yield from (replace(slim.of_length(70), size=size, value_size=size) for size in sizes)
     yield from (short.having(kind) for kind in STRIDES)
@@ -197,9 +197,10 @@ def _plan(base: Case, options: list[str], sizes: tuple[int, ...], multiple: int)
         yield short.having(name, *causal)
     yield from (short.having(*alone), grouped.having(*causal), grouped.having(*alone, *learned, STRIDES[0]))
     single = replace(base, batch=1, heads=1)
-    if base.dtype.itemsize == 2:  # in a wider dtype, a half-precision sum shows at any length
-        single = single.having("long sums")
-    yield from (single.of_length(512), single.of_length(2048, 16), single.of_length(16, 2048))
+    if base.dtype.itemsize == 2:
+        yield from (single.having("long sums").of_length(*lengths) for lengths in ((512, 512), (2048, 16), (16, 2048)))
+    else:  # here a half-precision sum shows at any length
+        yield single.of_length(512)
 
 
 def reductions(case: Case, sizes: tuple[int, ...], multiple: int) -> Iterator[Case]:

@@ -44,9 +44,8 @@ class Point:
         self.live = is_ordinary(out)
         self.out = out[self.live]
         self.weights = np.stack([flatten(dout)[self.live] for dout in douts])
-        self.rounding = 0.3 * math.hypot(
-            *(epsilon(x.dtype) * norm(flatten([x])[is_ordinary(flatten([x]))]) for x in outputs)
-        )
+        epsilons = np.repeat([epsilon(x.dtype) for x in outputs], [x.size for x in outputs])
+        self.rounding = 0.3 * norm(epsilons[self.live] * self.out)  # the least noise that the output can have
 
     @classmethod
     def random(cls, subject: Subject, rng: np.random.Generator, count: int) -> "Point":

@@ -10,13 +10,15 @@ from numpy.typing import NDArray
 
 from attngrad import dropout
 from attngrad.arguments import NUMPY, Options, check_like, prepare
-from attngrad.check.diagnosis import Evidence, diagnose
+from attngrad.check.diagnosis import Evidence, diagnose, norm
 from attngrad.check.report import Finding, Report
 from attngrad.check.results import OUTPUTS, exact_steps, expectations, explain, judge
+from attngrad.check.subject import epsilon
 from attngrad.problem import Problem
 from attngrad.reference.accuracy import Expected
 
 SCORES_AT_ONCE = 2**21  # the reference holds some twenty float64 tables of them
+_TOO_WIDE = "the error is large, but here the rule allows as much for rounding; try shorter inputs or a wider dtype"
 
 
 @np.errstate(all="ignore")
@@ -38,24 +40,37 @@ def check_results(
     arguments: dict[str, Any] = {"q": q, "k": k, "v": v, "dout": dout, **options}
     small = math.prod(q.shape[:-1]) * k.shape[-2] <= SCORES_AT_ONCE
     expected = expectations(arguments) if small else _in_blocks(arguments, problem)
-    findings = {name: _unless_undefined(found, expected[name]) for name, found in judge(given, expected).items()}
-    wrong = {name: x for name, x in given.items() if findings[name].status == "wrong"}
+    findings = {name: _reviewed(found, expected[name], q.dtype) for name, found in judge(given, expected).items()}
     not_tried = [f"{', '.join(absent)}: not given"] if (absent := [x for x in possible if x not in results]) else []
-    if "out" in wrong:
+    if "out" in findings and findings["out"].status == "wrong":
         note = "; ".join(filter(None, (findings["out"].note, "are the options and the layout those that it ran with?")))
         return Report(findings | {"out": replace(findings["out"], note=note)}, not_tried=not_tried)
+
+    suspects = {
+        name: given[name]
+        for name, found in findings.items()
+        if name != "out" and (found.status == "wrong" or found.note == _TOO_WIDE)
+    }
     if small:
-        return Report(findings, explain(wrong, dout.astype(np.float64), exact_steps(arguments)), not_tried=not_tried)
-    truth = {name: Evidence(x.value.shape, x.value.ravel()) for name, x in expected.items() if name not in OUTPUTS}
-    not_tried += [f"most diagnoses: they need a call of at most {SCORES_AT_ONCE:,} scores"] if wrong else []
-    return Report(findings, diagnose(wrong, truth), not_tried=not_tried)
+        diagnoses = explain(suspects, dout.astype(np.float64), exact_steps(arguments))
+    else:
+        truth = {name: Evidence(x.value.shape, x.value.ravel()) for name, x in expected.items() if name not in OUTPUTS}
+        diagnoses = diagnose(suspects, truth)
+        not_tried += [f"most diagnoses: they need a call of at most {SCORES_AT_ONCE:,} scores"] if suspects else []
+    for name in (name for found in diagnoses for name in found.inputs if findings[name].note == _TOO_WIDE):
+        findings[name] = replace(findings[name], status="wrong", note="the rule allows it, but a mistake explains it")
+    return Report(findings, diagnoses, not_tried=not_tried)
 
 
-def _unless_undefined(finding: Finding, expected: Expected) -> Finding:
-    if np.isfinite(expected.value).all():
-        return finding
-    note = "the right result is not finite, so the inputs hold NaN, infinity or huge values"
-    return Finding(finding.name, "undecided", finding.method, finding.shape, note=note)
+def _reviewed(finding: Finding, expected: Expected, dtype: np.dtype) -> Finding:
+    """The rule allows for the worst case. On long half-precision inputs that can exceed the gradient itself."""
+    if not np.isfinite(expected.value).all():
+        note = "the right result is not finite, so the inputs hold NaN, infinity or huge values"
+        return Finding(finding.name, "undecided", finding.method, finding.shape, note=note)
+    cancels = norm(expected.value) < 0.01 * expected.allowance
+    if finding.status == "ok" and finding.error > max(4 * epsilon(dtype), 0.01) and not cancels:
+        return replace(finding, status="undecided", note=_TOO_WIDE)
+    return finding
 
 
 def _in_blocks(arguments: dict[str, Any], problem: Problem) -> dict[str, Expected]:

@@ -84,9 +84,8 @@ class _Check:
         if not x.size or not self.point.live.size:
             return None, Outcome(Finding(name, "ok", "empty", x.shape), nothing)
         if np.isnan(flatten(self.point.outputs)).any() or not self.point.out.size:
-            return None, Outcome(
-                Finding(name, "undecided", "none", x.shape, note="forward's result is NaN or infinite"), nothing
-            )
+            note = "forward's result is NaN or infinite"
+            return None, Outcome(Finding(name, "undecided", "none", x.shape, note=note), nothing)
 
         start = self.subject.calls["forward"]
         flaw = self._flaw(name)
@@ -144,9 +143,8 @@ class _Check:
         if not broken.any():
             return None
         note = f"{broken.sum():,} of {broken.size:,} entries are NaN or infinite"
-        return Finding(
-            name, "wrong", "inspection", x.shape, region=bounding_region(broken), note=note, errors=broken * 1.0
-        )
+        region = bounding_region(broken)
+        return Finding(name, "wrong", "inspection", x.shape, region=region, note=note, errors=1.0 * broken)
 
     def _try(
         self, point: Point, gradients: list[dict[str, NDArray | None]], name: str, by_entry: bool

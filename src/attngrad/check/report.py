@@ -49,14 +49,16 @@ class Finding:
     def heat_map(self, height: int = 24, width: int = 64) -> str:
         """The errors as shaded text. Leading axes are stacked as rows, and a cell shows the worst entry in it."""
         if self.errors is None or not self.errors.size:
-            return f"{self.name}: no heat map, as its entries were not measured one by one"
+            return f"{self.name}: no heat map, as its entries were not measured one by one (see every_entry)"
         table = np.atleast_2d(self.errors)
         table = table.reshape(-1, table.shape[-1])
         table = np.where(np.isfinite(table), table, np.inf)
         largest = table.max(where=np.isfinite(table), initial=0)
-        rows, columns = (
-            np.arange(0, size, -(-size // most)) for size, most in zip(table.shape, (height, width), strict=True)
-        )
+        length = np.atleast_2d(self.errors).shape[-2]
+        tables = len(table) // length  # no cell holds parts of two
+        bands = np.arange(0, length, math.ceil(length / max(height // tables, 1)))
+        rows = (np.arange(0, tables, math.ceil(tables / height))[:, None] * length + bands).ravel()
+        columns = np.arange(0, table.shape[1], math.ceil(table.shape[1] / width))
         cells = np.maximum.reduceat(np.maximum.reduceat(table, rows, axis=0), columns, axis=1)
         levels = np.digitize(cells, largest * np.array([1e-3, 1e-2, 1e-1, 0.5]), right=True)
         lines = [f"{self.name} {self.shape}: █ is an error near {largest:.1e}, · is under a thousandth of that"]

@@ -121,14 +121,15 @@ class Trial:
         size = rms([probe.signal for _, probe in probes])
         if self.along.point.out.size <= FEW_OUTPUTS:  # then the signal varies too much between directions
             size = max(size, norm(probes[0][0].reshape(-1, 1) * self.given) / math.sqrt(self.given.shape[1]))
-        margin = min(3, 1 + 10 / len(probes))  # more probes measure both the error and the noise better
-        noise = rms([probe.noise for _, probe in probes])
-        return rms(predicted - measured), margin * noise + self.slack * size, size
+        error, noise = rms(predicted - measured), rms([probe.noise for _, probe in probes])
+        # More probes let a small error clear a tighter bound. An alarm always needs 3, as a kink can reach 2.1.
+        margin = min(3, 1 + 10 / len(probes))
+        return error, (margin if error <= margin * noise else 3) * noise + self.slack * size, size
 
     def _finding(self, method: str, wrong: bool, error: float, tolerance: float, size: float) -> Finding:
         """The figures are those of a typical entry."""
         note = ""
-        if self.vanishes and not wrong:
+        if self.vanishes and not wrong and tolerance >= RESOLUTION * size:
             size, note = self.unit, "the gradient is 0, or next to it"
         status: Status = "undecided"
         if wrong and self.legible:
