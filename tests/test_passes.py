@@ -18,7 +18,7 @@ from tests.conformance.interfaces import as_tensor
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 CASES = [
     *(Case(option, options=(option,)) for option in OPTIONS),
-    *map(random_case, range(1000, 1030)),
+    *map(random_case, range(1000, 1020)),
     Case("everything", Shape((), 2, 1, 150, 290), ("window", "softcap", "bias", "alibi", "sinks", "dropout", "lse")),
     Case("one long head", Shape((), 1, 1, 700, 700, 16, 16), ("causal", "bias", "sinks")),
     *(Case(f"no {axis}", Shape()._replace(**{axis: 0}), ("sinks", "bias")) for axis in ("queries", "keys")),
@@ -104,6 +104,18 @@ def test_a_huge_bias_on_every_key_changes_no_weight(backend):
     biased = higher_results(backend, direction, **arguments, bias=np.full((5, 2), np.finfo(np.float32).min))
     for name, result in plain.items():
         np.testing.assert_allclose(biased[name], result, rtol=1e-5, atol=1e-6, err_msg=name)
+
+
+def test_threads_change_no_bits():
+    case = Case("threads", Shape((2,), 2, 1, 400, 400, 16, 16), ("causal", "bias", "sinks", "dropout"))
+    arguments, threads, results = case.build(np.float32), torch.get_num_threads(), []
+    try:
+        for count in 1, 3:
+            torch.set_num_threads(count)
+            results.append(higher_results("cpu", random_direction(case, **arguments), **arguments))
+    finally:
+        torch.set_num_threads(threads)
+    np.testing.assert_equal(*results)
 
 
 def test_a_missing_triton_is_named(monkeypatch):

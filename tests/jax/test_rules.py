@@ -27,14 +27,16 @@ def in_float64():
 def inputs(seed=0, batch=(), dtype=np.float64):
     rng = np.random.default_rng(seed)
     shapes = (4, 3, 2), (2, 5, 2), (2, 5, 3), (3, 5), (4,)
-    return tuple(jnp.asarray(rng.standard_normal((*batch, *shape)).astype(dtype)) for shape in shapes)
+    return tuple(rng.standard_normal((*batch, *shape)).astype(dtype) for shape in shapes)
 
 
+@jax.jit
 def attend(x):
     q, k, v, bias, sinks = x
     return attngrad.attention(q, k, v, bias=bias, sinks=sinks, return_lse=True, **OPTIONS)
 
 
+@jax.jit
 def loss(x):
     out, lse = attend(x)
     return jnp.sin(out).sum() + jnp.cos(lse).sum()
@@ -45,7 +47,7 @@ gradient = jax.jit(jax.grad(loss))
 
 def central_difference(function, point, direction, step=1e-6):
     ahead, behind = (function(jax.tree.map(lambda x, u, h=h: x + h * u, point, direction)) for h in (step, -step))
-    return jax.tree.map(lambda a, b: (a - b) / (2 * step), ahead, behind)
+    return jax.tree.map(lambda a, b: (np.asarray(a) - np.asarray(b)) / (2 * step), ahead, behind)
 
 
 def dot(first, second):
@@ -59,10 +61,14 @@ def assert_close(actual, expected, tolerance=1e-7):
 def test_forward_and_reverse_mode():
     point, direction = inputs(), inputs(1)
     assert_close(jax.jvp(attend, (point,), (direction,))[1], central_difference(attend, point, direction))
-    assert_close([dot(gradient(point), direction)], [central_difference(loss, point, direction)])
-    assert_close(jax.grad(jax.checkpoint(loss))(point), gradient(point), 1e-12)
+    assert_close([dot(jax.device_get(gradient(point)), direction)], [central_difference(loss, point, direction)])
+    assert_close(jax.jit(jax.grad(jax.checkpoint(loss)))(point), gradient(point), 1e-12)
+
+
+def test_it_runs_with_jit_disabled():
+    qkv = inputs()[:3]
     with jax.disable_jit():
-        assert_close(gradient(point), jax.grad(loss)(point), 1e-12)
+        np.testing.assert_array_equal(attngrad.attention(*jax.device_put(qkv)), attngrad.attention(*qkv))
 
 
 HESSIAN_PRODUCTS = {
@@ -75,11 +81,13 @@ HESSIAN_PRODUCTS = {
 
 @pytest.mark.parametrize("route", HESSIAN_PRODUCTS)
 def test_hessian_vector_products(route):
-    point, direction, product = inputs(), inputs(1), jax.jit(HESSIAN_PRODUCTS[route])
-    expected = central_difference(gradient, point, direction)
-    assert_close(product(point, direction), expected)
-    narrow = product(*jax.tree.map(lambda x: x.astype(jnp.bfloat16), (point, direction)))
-    for actual, exact in zip(narrow, expected, strict=True):
+    point, direction = inputs(), inputs(1)
+    assert_close(jax.jit(HESSIAN_PRODUCTS[route])(point, direction), central_difference(gradient, point, direction))
+
+
+def test_a_second_derivative_in_half_precision():
+    narrow = jax.jit(HESSIAN_PRODUCTS["reverse over reverse"])(*(inputs(seed, dtype=jnp.bfloat16) for seed in (0, 1)))
+    for actual, exact in zip(jax.device_get(narrow), central_difference(gradient, inputs(), inputs(1)), strict=True):
         assert np.linalg.norm(actual - exact) < 8 * 2**-7 * np.linalg.norm(exact)
 
 
@@ -87,8 +95,8 @@ def test_a_gradient_through_a_jvp_or_a_vjp_reaches_its_vector():
     point, direction = inputs(), inputs(1)
     upstream, moved = jax.jvp(attend, (point,), (direction,))
     pull_back = jax.vjp(attend, point)[1]
-    assert_close(jax.grad(lambda w: dot(pull_back(w)[0], direction))(upstream), moved)
-    through_jvp = jax.grad(lambda u: dot(jax.jvp(attend, (point,), (u,))[1], upstream))
+    assert_close(jax.jit(jax.grad(lambda w: dot(pull_back(w)[0], direction)))(upstream), moved)
+    through_jvp = jax.jit(jax.grad(lambda u: dot(jax.jvp(attend, (point,), (u,))[1], upstream)))
     assert_close(through_jvp(direction), pull_back(upstream)[0])
 
 
@@ -100,12 +108,12 @@ def test_unsupported_derivatives_raise():
         with pytest.raises(NotImplementedError, match="no third"):
             jax.eval_shape(jax.jacrev(HESSIAN_PRODUCTS[route]), point, point)
     with pytest.raises(ValueError, match="alibi"):
-        jax.jacrev(lambda slopes: attngrad.attention(*point[:3], alibi=slopes, q_offset=0))(point[4])
+        jax.jacrev(lambda slopes: attngrad.attention(*jax.device_put(point[:3]), alibi=slopes, q_offset=0))(point[4])
 
 
 @pytest.mark.parametrize("axes", [(0, None, None, None, None), (None, 2, None, 1, 0)])
 def test_vmap_equals_a_loop_inside_and_outside_grad(axes):
-    many = jax.tree.map(np.asarray, inputs(batch=(6,)))
+    many = inputs(batch=(6,))
     mapped = tuple(x[0] if axis is None else np.moveaxis(x, 0, axis) for x, axis in zip(many, axes, strict=True))
     entries = [tuple(x[0 if axis is None else i] for x, axis in zip(many, axes, strict=True)) for i in range(6)]
     looped = [np.stack(grads) for grads in zip(*map(gradient, entries), strict=True)]

@@ -68,6 +68,17 @@ def test_the_drop_in_compiles_and_draws_a_new_pattern_each_call():
     assert not torch.equal(compiled(*qkv), expected)
 
 
+def test_a_new_seed_needs_no_new_graph():
+    def attend(x, seed):
+        return attngrad.attention(x, x, x, dropout=0.5, seed=seed)
+
+    counter, x = CompileCounterWithBackend("eager"), torch.randn(5, 3)
+    compiled = torch.compile(attend, backend=counter, fullgraph=True)
+    for seed in range(2, 6):
+        assert torch.equal(compiled(x, seed), attend(x, seed))
+    assert counter.frame_count <= 2  # Dynamo first takes the seed for a constant
+
+
 def test_forward_mode_compiles():
     def with_func(q, k, v):
         return torch.func.jvp(attngrad.attention, (q, k, v), (q, k, v))[1]

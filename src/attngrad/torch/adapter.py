@@ -12,7 +12,7 @@ from attngrad.arguments import Framework, Options, flag, prepare, type_name
 from attngrad.explicit import as_returned
 from attngrad.passes import CONSTANT_SLOPES
 from attngrad.problem import Forward, Problem
-from attngrad.torch.function import attention
+from attngrad.torch.dispatch import attention
 
 _DEVICE_BACKENDS = {"cpu": "cpu", "cuda": "triton", "meta": "cpu"}  # on "meta" nothing runs
 # Those that are installed. A drop-in passes calls on other devices to PyTorch.
@@ -26,10 +26,10 @@ def attend(q: Tensor, k: Tensor, v: Tensor, return_lse: bool, backend: str | Non
         from attngrad.torch.compiled import attention_in_graph
 
         forward_mode = torch.autograd.forward_ad._current_level >= 0  # the graph's later stages cannot see this
-        results = attention_in_graph(name, with_lse, forward_mode, tuple(problem.settings), *problem[1:])
+        out, lse = attention_in_graph(name, with_lse, forward_mode, tuple(problem.settings), *problem[1:])
     else:
-        results = attention(name, with_lse, problem)
-    return as_returned(Forward(*results), q.ndim == 2)
+        out, lse = attention(name, with_lse, problem)
+    return as_returned(Forward(out, None, None, lse), q.ndim == 2)
 
 
 def checked(q: Tensor, k: Tensor, v: Tensor, backend: str | None, options: Options) -> tuple[str, Problem]:
@@ -82,7 +82,9 @@ def _adopt(name: str, value: Any, q: Tensor) -> Tensor:
 def _make_seed(seed: Any, q: Tensor) -> Tensor:
     if seed is None:  # from the generator of q's device, which manual_seed sets and checkpointing restores
         return torch.randint(2**63 - 1, (), device=q.device)
-    return torch.as_tensor(seed, device=q.device).to(torch.int64, copy=True)
+    if isinstance(seed, Tensor):
+        return seed.to(q.device, torch.int64, copy=True)
+    return torch.full((), seed, dtype=torch.int64, device=q.device)  # unlike torch.tensor, it compiles for any seed
 
 
 TORCH = Framework(Tensor, _adopt, _make_seed)

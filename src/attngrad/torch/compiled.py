@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from attngrad.problem import Problem, Settings
-from attngrad.torch.function import attention
+from attngrad.torch.dispatch import attention
 
 
 @torch.compiler.allow_in_graph  # Dynamo refuses a Function with a jvp rule; the stage after it traces one well
 def attention_in_graph(
     backend: str, with_lse: bool, forward_mode: bool, settings: tuple[Any, ...], *tensors: Tensor | None
 ) -> Any:
-    return tuple(attention(backend, with_lse, Problem(Settings(*settings), *tensors), forward_mode))
+    return attention(backend, with_lse, Problem(Settings(*settings), *tensors), forward_mode)

@@ -30,20 +30,15 @@ from attngrad.passes import (
     Pass,
     absent,
 )
-from attngrad.problem import Problem
 from attngrad.torch import operators, passes
 
 
-def attention(backend: str, with_lse: bool, problem: Problem, forward_mode: bool = False) -> Arrays:
-    """The forward pass's results, with their derivatives. `forward_mode` says that the tensors may be dual ones."""
-    tensors = problem[1:]
-    for_backward = forward_mode or _is_differentiated(tensors)
-    return Attention.run(Call(backend, problem.settings, for_backward, with_lse), tensors, for_backward)
+def is_transformed() -> bool:
+    """Whether forward mode or a `torch.func` transform is at work."""
+    return forward_ad._current_level >= 0 or _are_functorch_transforms_active()
 
 
-def _is_differentiated(tensors: Arrays) -> bool:
-    if forward_ad._current_level >= 0 or _are_functorch_transforms_active():
-        return True
+def need_gradients(tensors: Arrays) -> bool:
     if torch.is_grad_enabled():
         for tensor in tensors:
             if tensor is not None and tensor.requires_grad:
@@ -51,7 +46,7 @@ def _is_differentiated(tensors: Arrays) -> bool:
     return False
 
 
-def _are_plain(tensors: Arrays) -> bool:
+def are_plain(tensors: Arrays) -> bool:
     """Whether the tensors hold their own data, and nothing is watching the operations on them."""
     if is_dynamo_compiling() or _is_tracing():
         return False
@@ -64,19 +59,13 @@ class _PassFunction(torch.autograd.Function):
     step: ClassVar[Pass]
 
     @classmethod
-    def run(cls, call: Call, tensors: Arrays, differentiated: bool | None = None) -> Arrays:
-        """`apply`, without those of its layers that this call does not need: they cost more than a small kernel."""
-        if differentiated is None:
-            differentiated = _is_differentiated(tensors)
-        if not differentiated:
-            return cls.forward(call, *tensors)
-        if _are_functorch_transforms_active() or not _are_plain(tensors):
-            return cls.apply(call, *tensors)
-        return super(torch.autograd.Function, cls).apply(call, *tensors)  # type: ignore[misc]
+    def run(cls, call: Call, tensors: Arrays) -> Arrays:
+        """`apply`, which is slow, only where something may differentiate the results."""
+        return (cls.apply if is_transformed() or need_gradients(tensors) else cls.forward)(call, *tensors)
 
     @classmethod
     def forward(cls, call: Call, *tensors: Tensor | None) -> tuple[Tensor | None, ...]:
-        return tuple((passes if _are_plain(tensors) else operators).run(cls.step, call, tensors))
+        return tuple((passes if are_plain(tensors) else operators).run(cls.step, call, tensors))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
@@ -222,7 +211,7 @@ def _save(ctx: Any, call: Call, tensors: Arrays) -> None:
 
 def _as_point(saved: Any) -> Arrays:
     """Attention's saved tensors as inputs of another pass, whose rules already count how out moves with q, k and v."""
-    return (*saved[:-2], saved[-2].detach(), saved[-1]) if torch.is_grad_enabled() else saved
+    return *saved[:-2], saved[-2].detach(), saved[-1]
 
 
 def _upstream(point: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor, Tensor | None]:
@@ -237,7 +226,7 @@ def _backward(call: Call, point: Arrays, dout: Tensor | None, dlse: Tensor | Non
 
 def _curvature(call: Call, backward_inputs: Any, direction: Arrays) -> Arrays:
     fixed = [x for x in backward_inputs[:DIFFERENTIABLE] + backward_inputs[POINT:] if x is not None]
-    guard = ThirdOrder.apply(*fixed) if _is_differentiated(fixed) else None
+    guard = ThirdOrder.apply(*fixed) if is_transformed() or need_gradients(fixed) else None
     return Curvature.run(call, (*backward_inputs, *direction, guard))
 
 

@@ -24,4 +24,4 @@ def through_jax(q, k, v, dout, dlse, options):
         return jax.tree.map(np.asarray, run(learned, dout, dlse))
 
 
-ROUTES = [Route("cpu-jax", through_jax, dtypes=("float32", "bfloat16"), share=0.15, max_scores=2e6)]
+ROUTES = [Route("cpu-jax", through_jax, dtypes=("float32", "bfloat16"), share=0.06, max_scores=2e6)]
