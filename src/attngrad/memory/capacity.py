@@ -62,12 +62,13 @@ def largest(ledger: Ledger, option: Literal["batch", "length"], capacity: int | 
     if ledger.weights + ledger.gradients + ledger.optimizer > capacity:
         return 0
     excess: dict[int, int] = {}  # bytes over the capacity, for each size tried
+    spare = capacity - ledger.weights - ledger.optimizer
     fitting, too_large, size = 0, limit + 1, min(getattr(ledger.plan, option), limit)
     while too_large - fitting > 1:
         tried = fit(ledger.changed(**{option: size}), capacity)
         excess[size] = tried.peak + tried.margin - capacity
         fitting, too_large = (size, too_large) if tried.fits else (fitting, size)
-        size = _next_size(excess, fitting, too_large)
+        size = _next_size(excess if len(excess) > 1 else {0: -spare} | excess, fitting, too_large)
     return fitting
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 from attngrad.memory import gpt_tensors
 from attngrad.memory.ledger import Entry, Ledger, totals, with_state
@@ -11,6 +11,7 @@ from attngrad.memory.state import State, Weight, quantized_bytes, split, trainin
 
 MAX_PARAMETERS = 10**15
 SHAPE_LIMITS = {"layers": 10**5, "heads": 10**5, "width": 10**7, "vocab": 10**8}
+_OPTIONAL_LIMITS = {"kv_heads": 10**5, "hidden": 10**8, "positions": LIMITS["length"]}
 _ITEMSIZES = {"bool": 1, "bfloat16": 2, "float32": 4, "int64": 8}
 
 
@@ -52,14 +53,23 @@ class GPTShape:
     heads: int
     width: int
     vocab: int = 50257
+    _: KW_ONLY
+    kv_heads: int | None = None
+    hidden: int | None = None  # of the feed-forward network; 4 · width by default
+    positions: int | None = None  # rows of the position table; the plan's length by default
+    bias: bool = False
+    tied: bool = True
     dropout: bool = False
     textbook: bool = False
 
     def __post_init__(self) -> None:
-        for name, limit in SHAPE_LIMITS.items():
-            object.__setattr__(self, name, whole_number(name, getattr(self, name), limit))
+        for name, limit in (SHAPE_LIMITS | _OPTIONAL_LIMITS).items():
+            if name in SHAPE_LIMITS or getattr(self, name) is not None:
+                object.__setattr__(self, name, whole_number(name, getattr(self, name), limit))
         if self.width % self.heads:
             raise ValueError(f"width is {self.width}, which {self.heads} heads do not divide")
+        if self.heads % (self.kv_heads or 1):
+            raise ValueError(f"kv_heads is {self.kv_heads}, which does not divide {self.heads} heads")
 
     @property
     def description(self) -> str:
@@ -72,7 +82,7 @@ class GPTShape:
         return training_state(list(self._weights(plan)), plan)
 
     def limit(self, plan: Plan, option: str) -> int:
-        return LIMITS[option]
+        return self.positions if option == "length" and self.positions else LIMITS[option]
 
     def ledger(self, plan: Plan) -> Ledger:
         state = self.state(plan)
@@ -96,14 +106,18 @@ class GPTShape:
 
     def _weights(self, plan: Plan) -> Iterator[Weight]:
         itemsize, width, trainable = _weight_itemsize(plan), self.width, not plan.lora_rank
-        yield Weight("embedding", self.vocab * width, itemsize, trainable)  # the output layer shares it
-        yield Weight("embedding", plan.length * width, itemsize, trainable)
-        yield Weight("output", 2 * width, itemsize, trainable)
+        norm = Weight("output", width, itemsize, trainable, copies=1 + self.bias)
+        yield Weight("embedding", self.vocab * width, itemsize, trainable)
+        yield Weight("embedding", (self.positions or plan.length) * width, itemsize, trainable)
+        yield norm
+        if not self.tied:
+            yield Weight("output", self.vocab * width, itemsize, trainable)
         # The first block stands apart from the rest, so that there are two for ZeRO to gather.
         for layer, copies in [("block", 1), ("later blocks", self.layers - 1)][: self.layers]:
-            for size in width, width, width, width, 4 * width, width:  # two norms, and the feed-forward biases
-                yield Weight(layer, size, itemsize, trainable, copies=copies)
-            for name, (inputs, outputs) in gpt_tensors.matrices(width).items():
+            yield norm._replace(layer=layer, copies=2 * copies * norm.copies)
+            for name, (inputs, outputs) in gpt_tensors.matrices(self).items():
+                if self.bias:
+                    yield Weight(layer, outputs, itemsize, trainable, copies=copies)
                 packed = quantized_bytes(outputs, inputs, plan.quantize) if plan.quantize else None
                 yield Weight(layer, inputs * outputs, itemsize, trainable, packed, copies)
                 if plan.lora_rank and name in gpt_tensors.adapted(plan):
@@ -114,11 +128,12 @@ class GPTShape:
         tokens, itemsize = plan.batch * plan.length, _ITEMSIZES[PRECISIONS[plan.precision].activations]
         logits = min(plan.loss_chunk or tokens, tokens) * self.vocab * (2 if plan.loss_chunk else 1)
         tables = 2 * tokens * self.heads * plan.length if plan.attention == "plain" else 0
-        return split(itemsize * max(logits, 8 * tokens * self.width, tables), plan.tensor_parallel)
+        return split(itemsize * max(logits, 2 * tokens * (self.hidden or 4 * self.width), tables), plan.tensor_parallel)
 
     def _extra_arithmetic(self, plan: Plan) -> float:
         """The backward pass costs two forward passes, or one where weights are frozen."""
-        products, attention = self.layers * 12 * self.width, self.layers * 2 * plan.length
+        products = self.layers * sum(map(math.prod, gpt_tensors.matrices(self).values())) / self.width
+        attention = self.layers * 2 * plan.length
         again = (products + attention) * plan.recompute + self.vocab * bool(plan.loss_chunk)
         return again / ((2 if plan.lora_rank else 3) * (products + self.vocab) + 3 * attention)
 

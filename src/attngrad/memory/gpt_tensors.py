@@ -18,29 +18,33 @@ class Kept(NamedTuple):
     dtype: str | None = None  # by default, that of the activations
 
 
-def matrices(width: int) -> dict[str, tuple[int, int]]:
+MATRICES = "Wq", "Wk", "Wv", "Wo", "W1", "W2"
+
+
+def matrices(gpt: "GPTShape") -> dict[str, tuple[int, int]]:
     """A block's weight matrices, as (inputs, outputs)."""
-    attention = dict.fromkeys(("Wq", "Wk", "Wv", "Wo"), (width, width))
-    return attention | {"W1": (width, 4 * width), "W2": (4 * width, width)}
+    width, shared, hidden = gpt.width, gpt.width // gpt.heads * (gpt.kv_heads or gpt.heads), gpt.hidden or 4 * gpt.width
+    shapes = (width, width), (width, shared), (width, shared), (width, width), (width, hidden), (hidden, width)
+    return dict(zip(MATRICES, shapes, strict=True))
 
 
 def adapted(plan: Plan) -> list[str]:
     """The matrices that train, directly or through an adapter."""
-    names = list(matrices(1))
     for target in plan.lora_targets:
-        if target not in names:
-            raise ValueError(f"the LoRA target {target!r} names no matrix; this model has {', '.join(names)}")
-    return [name for name in names if name in plan.lora_targets or not plan.lora_targets]
+        if target not in MATRICES:
+            raise ValueError(f"the LoRA target {target!r} names no matrix; this model has {', '.join(MATRICES)}")
+    return [name for name in MATRICES if name in plan.lora_targets or not plan.lora_targets]
 
 
 def embedding(gpt: "GPTShape", plan: Plan) -> Iterator[Kept]:
     if not gpt.textbook:
         yield Kept("tokens", "embedding", (plan.batch, plan.length), "dE[token] += dX", None, "int64")
+        yield Kept("positions", "embedding", (plan.batch, plan.length), "dP[position] += dX", None, "int64")
     yield from _dropout("embedding", gpt, plan)
 
 
 def block(gpt: "GPTShape", plan: Plan) -> Iterator[Kept]:
-    stream, hidden = (plan.batch, plan.length, gpt.width), (plan.batch, plan.length, 4 * gpt.width)
+    stream, hidden = (plan.batch, plan.length, gpt.width), (plan.batch, plan.length, gpt.hidden or 4 * gpt.width)
     trained = set(adapted(plan))
     yield from _norm("first norm", gpt, plan)
     if trained & {"Wq", "Wk", "Wv"}:
@@ -54,6 +58,9 @@ def block(gpt: "GPTShape", plan: Plan) -> Iterator[Kept]:
     if "W2" in trained:
         yield Kept("hidden layer after the activation", "feed-forward", hidden, "dW2 = Hᵀ dY", "tensor")
     yield from _dropout("feed-forward output", gpt, plan)
+    if plan.precision == "autocast":
+        for name, matrix in matrices(gpt).items():
+            yield Kept(f"{name}, rounded", "rounded weights", matrix, "dX = dY Wᵀ", "tensor")
     if plan.lora_rank:
         for name in adapted(plan):
             shape = (plan.batch, plan.length, plan.lora_rank)
@@ -69,16 +76,22 @@ def output(gpt: "GPTShape", plan: Plan) -> Iterator[Kept]:
     tokens = (plan.batch, plan.length)
     yield from _norm("last norm", gpt, plan)
     yield Kept("last norm's output", "loss", (*tokens, gpt.width), "dE = dlogitsᵀ X", "sequence")
+    if plan.precision == "autocast":
+        yield Kept("E, rounded", "rounded weights", (gpt.vocab, gpt.width), "dX = dlogits E", "tensor")
+    rule = "dlogits = softmax(logits) − onehot(target)"
     if not plan.loss_chunk:
-        yield Kept("probabilities", "loss", (*tokens, gpt.vocab), "dlogits = P − onehot(target)", "tensor")
+        yield Kept("logits", "loss", (*tokens, gpt.vocab), rule, "tensor")
+    if not gpt.textbook:
+        yield Kept("targets", "loss", tokens, rule, None, "int64")
 
 
 def _attention(gpt: "GPTShape", plan: Plan) -> Iterator[Kept]:
     rows = (plan.batch, gpt.heads, plan.length)
     heads, table = (*rows, gpt.width // gpt.heads), (*rows, plan.length)
+    shared = (plan.batch, gpt.kv_heads or gpt.heads, *heads[2:])
     yield Kept("Q", "attention", heads, "dK = dSᵀ Q", "tensor")
-    yield Kept("K", "attention", heads, "dQ = dS K", "tensor")
-    yield Kept("V", "attention", heads, "dA = dO Vᵀ", "tensor")
+    yield Kept("K", "attention", shared, "dQ = dS K", "tensor")
+    yield Kept("V", "attention", shared, "dA = dO Vᵀ", "tensor")
     yield Kept("merged heads", "attention", (plan.batch, plan.length, gpt.width), "dWo = Oᵀ dY", "tensor")
     if plan.attention == "plain":
         yield Kept("A", "attention weights", table, "dS = A ⊙ (dA − dA·A)", "tensor")
@@ -90,19 +103,15 @@ def _attention(gpt: "GPTShape", plan: Plan) -> Iterator[Kept]:
         if ours and PRECISIONS[plan.precision].activations != "float32":
             yield Kept("O before rounding", "attention", heads, "the row term dO·O", "tensor", "float32")
         yield Kept("row statistics", "attention", (*rows, 1 + ours), "A = exp(S − max) / sum", "tensor", "float32")
-    if gpt.dropout and not gpt.textbook:
-        yield Kept("dropout seed of A", "dropout", (), "the pattern, drawn again", None, "int64")
 
 
 def _norm(name: str, gpt: "GPTShape", plan: Plan) -> Iterator[Kept]:
     tokens, rule = (plan.batch, plan.length), "dX = (g − mean(g) − X̂ mean(g ⊙ X̂)) / σ"
     yield Kept(f"{name}'s input", "norm", (*tokens, gpt.width), rule, "sequence", _stream_dtype(plan))
-    if not gpt.textbook:
-        yield Kept(f"{name}'s statistics", "norm", (*tokens, 2), "X̂ = (X − μ) / σ", "sequence", "float32")
 
 
 def _dropout(name: str, gpt: "GPTShape", plan: Plan) -> Iterator[Kept]:
-    if gpt.dropout:
+    if gpt.dropout and gpt.textbook:  # attngrad.nn draws each pattern again from its seed
         shape = (plan.batch, plan.length, gpt.width)
         yield Kept(f"dropout mask of the {name}", "dropout", shape, "dX = dY ⊙ mask", "sequence", "bool")
 
