@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from attngrad.problem import Settings
 
-# A round is cut into steps, so that the keys in flight are a small part of a shard.
-_MIN_STEPS, _MAX_STEPS, _BLOCK_KEYS = 4, 16, 2048
+# A round is cut into steps, so that the keys in flight are a small part of a shard. Each block costs a pass over
+# the queries, which takes a twentieth of the time at 1,024 keys and a tenth at 512.
+_MIN_STEPS, _MAX_STEPS, _BLOCK_KEYS = 4, 16, 1024
 
 
 class Span(NamedTuple):
