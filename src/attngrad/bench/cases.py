@@ -49,6 +49,7 @@ class Case:
             self.bias and "bias",
             self.sinks and "sinks",
             self.forward_only and "forward",
+            self.sliced_peer and "(peer sliced by hand)",
         ]
         return " ".join(detail for detail in details if detail)
 
