@@ -4,7 +4,9 @@ export const byId = (id) => document.getElementById(id);
 
 // Rewriting what is already there would cost a layout, and have screen readers announce it again.
 export function setText(node, text) {
-  if (node.textContent !== text) node.textContent = text;
+  if (node.textContent === text) return;
+  if (text && node.firstChild) node.firstChild.data = text;
+  else node.textContent = text;
 }
 
 /** Give `parent` this many children, keeping those that it has. */

@@ -22,11 +22,18 @@ export function drawTable(grid, table) {
       else if (!cell.firstChild && cell.ariaLabel !== text) cell.ariaLabel = text;
       if (shades.get(cell) === shade) return;
       shades.set(cell, shade);
-      cell.dataset.sign = shade === null ? "hidden" : shade < 0 ? "negative" : "positive";
-      cell.style.setProperty("--shade", Math.abs(shade) ** 0.7); // so that small values still show their sign
+      cell.classList.toggle("hatched", shade === null);
+      cell.style.backgroundColor = colour(shade);
     }),
   );
 }
+
+const palette = getComputedStyle(document.documentElement);
+const [NEGATIVE, ZERO, POSITIVE] = ["--negative", "--zero", "--positive"].map((name) => palette.getPropertyValue(name));
+
+// The power lets small values still show their sign.
+const colour = (shade) =>
+  `color-mix(in oklab, ${shade < 0 ? NEGATIVE : POSITIVE} ${Math.round(100 * Math.abs(shade) ** 0.7)}%, ${ZERO})`;
 
 function build(grid, { rows, block, shape }) {
   const name = grid.dataset.table;

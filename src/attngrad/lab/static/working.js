@@ -12,7 +12,7 @@ export function startWorking(currentTables) {
 
   function point(cell) {
     pointed = cell?.isConnected ? cell : null;
-    for (const lit of all(".pointed, .source")) lit.classList.remove("pointed", "source");
+    for (const lit of all(".pointed, .source, .quoted")) lit.classList.remove("pointed", "source", "quoted");
     panel.replaceChildren();
     if (!pointed) return;
 
@@ -20,7 +20,10 @@ export function startWorking(currentTables) {
     const { name, row, column } = pointed.dataset;
     const { working, remark } = tables[name].rows[row][column];
     const quote = (kind, name, row, column) => {
-      for (const cell of cellsAt(name, row, column)) cell.classList.add(kind);
+      for (const cell of cellsAt(name, row, column)) {
+        cell.classList.add(kind);
+        if (kind === "source") cell.closest(".cells").classList.add("quoted");
+      }
       const { rows } = tables[name];
       const place = rows.length === 1 ? [column] : rows[0].length === 1 ? [row] : [row, column];
       const label = `${name} [${place.map((index) => Number(index) + 1).join(", ")}]`;

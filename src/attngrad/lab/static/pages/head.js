@@ -29,6 +29,7 @@ new Lab(({ tiles: { position, count, states } }, lab) => {
       if (state !== "live") cell.textContent = { waiting: "", forgotten: "✓", skipped: "skip" }[state];
     }),
   );
+  byId("bench").classList.toggle("large", states.flat().length > 25);
   flow.fit();
   byId("previous-tile").onclick = () => lab.set("position", position > 1 ? position - 1 : count);
   byId("next-tile").onclick = () => lab.set("position", position < count ? position + 1 : 1);
