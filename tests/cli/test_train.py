@@ -106,6 +106,7 @@ def test_how_the_text_was_saved_does_not_matter(train, tmp_path):
         (TEXT.encode(), ("--encoding", "runic"), "no text encoding named 'runic'"),
         (TEXT.encode(), ("--steps", "0"), "steps is 0"),
         (TEXT.encode(), ("--dropout", "1.5"), "dropout is 1.5"),
+        (TEXT.encode(), ("--layers", "9000", "--width", "16384"), "a step needs about"),
         (TEXT.encode(), ("--lr", "nan"), "learning_rate is nan"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -41,7 +41,7 @@ def assert_rounded(result, exact, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("sizes", [(1, 1, 1), (5, 3, 7), (64, 32, 48), (37, 531, 81), (801, 9, 40), (24, 130, 1601)])
+@pytest.mark.parametrize("sizes", [(1, 1, 1), (5, 3, 7), (64, 32, 48), (37, 531, 81), (801, 9, 40), (1024, 17, 16), (24, 130, 1601)])
 def test_matmul_in_every_layout(dtype, sizes):
     m, k, n = sizes
     (*factors, row), (A, B, C, D, ROW) = draw(dtype, (m, k), (k, n), (m, k), (k, n), n)

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import os
 import signal
 import statistics
 import sys
@@ -16,8 +17,9 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from attngrad import memory
 from attngrad.cli import FINE, INTERRUPTED
-from attngrad.cli.display import console, print_json
+from attngrad.cli.display import console, format_bytes, print_json
 from attngrad.files import replacing
 from attngrad.nn import GPT, Alphabet, Checkpoint, GPTConfig, Recipe, Trainer
 from attngrad.nn.checkpoint import FILE_NAME
@@ -125,8 +127,22 @@ def _begin(text: str, alphabet: Alphabet, settings: dict[str, Any]) -> Trainer:
     config = GPTConfig(**_fields_of(GPTConfig, settings | {"vocab": len(alphabet.characters)}))
     recipe = Recipe(**_fields_of(Recipe, settings))
     check_text_size(len(text), config.length)
+    _check_memory(config, recipe.batch, settings["precision"])
     model = GPT(config, dtype=PRECISIONS[settings["precision"]], seed=recipe.seed)
     return Trainer(model, alphabet.encode(text), recipe)
+
+
+def _check_memory(config: GPTConfig, batch: int, precision: str) -> None:
+    """The system would grant the memory a piece at a time, and kill the process on the way."""
+    shape = memory.GPTShape(config.layers, config.heads, config.width, config.vocab)
+    plan = {"batch": batch, "length": config.length, "attention": config.attention, "recompute": config.recompute}
+    needed = memory.account(shape, precision=precision, **plan).peak
+    present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
+    if needed > present:
+        raise MemoryError(
+            f"a step needs about {format_bytes(needed)} and this machine has {format_bytes(present)}; "
+            "try a smaller model, --batch or --length, or --recompute"
+        )
 
 
 def _resume(folder: Path, text: str, alphabet: Alphabet, given: dict[str, Any]) -> Trainer:

@@ -87,7 +87,7 @@ class Block(Layer):
     def forward(self, x: ArrayLike, *, seed: int | None = None, **options: Any) -> NDArray:
         """`seed` fixes the dropout patterns, and the options are those of `attngrad.attention`."""
         x, seeds = as_floats("x", x, self.attention.dtype, self.attention.width), dropout_seeds(seed, 3)
-        self.release()  # so that a pass which fails half way leaves nothing to undo
+        self._cache = None  # so that a pass which fails half way leaves nothing to undo
         out = self._forward(x, seeds, options)
         if self.recompute:
             self.release()

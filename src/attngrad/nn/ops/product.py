@@ -29,6 +29,7 @@ from attngrad.nn.ops.tasks import data_of, next_task, run_tasks
 Factors: TypeAlias = tuple[NDArray, NDArray]
 
 _BLOCK_ROWS, _BLOCK_COLUMNS, _SLAB, _PANEL = 384, 768, 256, 48
+_CLASHING_PITCH = 1024  # rows this far apart compete for a few sets of the cache, and are worth copying
 _WORK_A_THREAD = 2**19  # multiply-adds that repay waking one
 _A, _B, _C, _ROW, _TERM_WORDS = range(5)  # the ids of a product's arrays; its row is 0 if it has none
 
@@ -45,8 +46,6 @@ class _Products(NamedTuple):
     columns: int
     block_rows: int
     block_columns: int
-    slab: int
-    panel: int
     tasks: int
     threads: int
     counters: int
@@ -109,7 +108,7 @@ def _plan(layout: tuple[int, ...], rows: int, depth: int, columns: int, threads:
 
     blocks = ((height, width) for height in sizes(rows, _BLOCK_ROWS) for width in sizes(columns, _BLOCK_COLUMNS))
     block, paired = min(blocks, key=cost), HAS_BFLOAT16_DOT and storage == BFLOAT16
-    return (*layout, paired, rows, depth, columns, *block, _SLAB, _PANEL), tasks(*block), threads
+    return (*layout, paired, rows, depth, columns, *block), tasks(*block), threads
 
 
 class _Block(NamedTuple):
@@ -146,11 +145,11 @@ def product(plan: _Products, like: Real) -> None:
 
 @compiled
 def _carve(plan: _Products, cursor: Pointer, like: Real) -> _Scratch:
-    slab = min(plan.slab, plan.depth)
+    slab = min(_SLAB, plan.depth)
     a_rows, a_columns = (slab, plan.block_rows) if plan.a_transposed else (plan.block_rows, slab)
     return _Scratch(
         take_tile(cursor, a_rows, a_columns, like),
-        take_tile(cursor, slab, plan.panel, like),
+        take_tile(cursor, slab, _PANEL, like),
         take_tile(cursor, plan.block_rows, plan.block_columns, like),
         take_tile(cursor, LANES, slab, like),
     )
@@ -165,11 +164,11 @@ def _fill_block(plan: _Products, terms: Tile, block: _Block, scratch: _Scratch) 
     if row:
         read_rows(c, _table(plan, row, 0), top, rows, left, columns)
     for term in range(plan.terms):
-        for start in range(0, plan.depth, plan.slab):
-            depth = min(plan.slab, plan.depth - start)
+        for start in range(0, plan.depth, _SLAB):
+            depth = min(_SLAB, plan.depth - start)
             a = _slab_of_a(plan, terms[term][_A], block, start, depth, scratch.a)
-            for column in range(0, columns, plan.panel):
-                width = min(plan.panel, columns - column)
+            for column in range(0, columns, _PANEL):
+                width = min(_PANEL, columns - column)
                 _copy_panel_of_b(plan, terms[term][_B], start, depth, left + column, width, scratch)
                 _multiply(plan, part(c, 0, column), a, scratch.b, (rows, depth, width), (row | term | start) != 0)
     if not in_place:
@@ -184,6 +183,8 @@ def _needs_no_copy(plan: _Products, block: _Block, like: Any) -> bool:
 @compiled
 def _slab_of_a(plan: _Products, a: int, block: _Block, start: int, depth: int, copy: Tile) -> Tile:
     if plan.a_transposed:
+        if _needs_no_copy(plan, block, copy) and plan.rows % _CLASHING_PITCH:
+            return part(tile_of(pointer_at(data_of(a), copy), plan.rows), start, block.top)
         read_rows(copy, _table(plan, a, plan.rows), start, depth, block.top, block.rows)
         pair_rows(copy, depth, block.rows, plan.paired)
         return copy
