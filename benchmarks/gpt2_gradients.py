@@ -1,4 +1,4 @@
-"""The loss and every gradient of a real GPT-2 beside transformers'. Usage: python benchmarks/gpt2_gradients.py [NAME]"""
+"""The loss and gradients of a real GPT-2 beside transformers'. Usage: python benchmarks/gpt2_gradients.py [NAME]"""
 
 import sys
 from pathlib import Path

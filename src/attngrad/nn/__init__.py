@@ -6,7 +6,6 @@ from attngrad.nn.block import Block, FeedForward
 from attngrad.nn.checkpoint import Checkpoint
 from attngrad.nn.gpt import GPT, GPTConfig
 from attngrad.nn.gpt2 import load_gpt2
-from attngrad.nn.heap import expect_large_arrays
 from attngrad.nn.layer import Layer
 from attngrad.nn.optimizer import AdamW, warmup_cosine
 from attngrad.nn.text import Alphabet
@@ -33,5 +32,3 @@ __all__ = [
     "load_gpt2",
     "warmup_cosine",
 ]
-
-expect_large_arrays()

@@ -7,15 +7,8 @@ small matrix product that fills them.
 import ctypes
 import platform
 
-import numpy as np
-
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt's names for its settings
 _LARGEST_ON_HEAP = 2**25
-
-
-def expect_large_arrays() -> None:
-    """Freeing one large block makes glibc raise its own thresholds, and keep up to 64 MB. No page is touched."""
-    np.empty(_LARGEST_ON_HEAP - 2**16, np.uint8)
 
 
 def keep_freed_memory() -> None:

@@ -19,11 +19,12 @@ from attngrad.cpu.ir.storage import BFLOAT16, SIZE_BITS, STORAGE
 from attngrad.cpu.ir.system import free, local_word
 from attngrad.cpu.ir.tile import Pointer, Tile, part, pointer_at, size_of, tile_of, transposed
 from attngrad.cpu.kernel import allocate, claim_thread_number, extra_words, take_tile
+from attngrad.cpu.ndarray import describe
 from attngrad.cpu.table import Table, read_rows, write_rows
 from attngrad.cpu.threads import thread_count
 from attngrad.cpu.tiles import pair_columns, pair_rows, transpose
 from attngrad.layout import wide_dtype
-from attngrad.nn.ops.tasks import data_of, next_task, run_tasks
+from attngrad.nn.ops.tasks import next_task, run_tasks
 
 # (a, b): a is (rows, depth) and b (depth, columns), each dense or the transpose of a dense matrix.
 Factors: TypeAlias = tuple[NDArray, NDArray]
@@ -160,9 +161,9 @@ def _fill_block(plan: _Products, terms: Tile, block: _Block, scratch: _Scratch) 
     top, rows, left, columns = block
     result, row = terms[0][_C], terms[0][_ROW]
     in_place = _needs_no_copy(plan, block, scratch.c) and columns % LANES == 0
-    c = part(tile_of(pointer_at(data_of(result), scratch.c), plan.columns), top, left) if in_place else scratch.c
+    c = part(_tile(result, plan.columns, scratch.c), top, left) if in_place else scratch.c
     if row:
-        read_rows(c, _table(plan, row, 0), top, rows, left, columns)
+        read_rows(c, _table(row, 0), top, rows, left, columns)
     for term in range(plan.terms):
         for start in range(0, plan.depth, _SLAB):
             depth = min(_SLAB, plan.depth - start)
@@ -172,7 +173,7 @@ def _fill_block(plan: _Products, terms: Tile, block: _Block, scratch: _Scratch) 
                 _copy_panel_of_b(plan, terms[term][_B], start, depth, left + column, width, scratch)
                 _multiply(plan, part(c, 0, column), a, scratch.b, (rows, depth, width), (row | term | start) != 0)
     if not in_place:
-        write_rows(_table(plan, result, plan.columns), c, top, rows, left, columns, False)
+        write_rows(_table(result, plan.columns), c, top, rows, left, columns, False)
 
 
 @inlined
@@ -184,13 +185,13 @@ def _needs_no_copy(plan: _Products, block: _Block, like: Any) -> bool:
 def _slab_of_a(plan: _Products, a: int, block: _Block, start: int, depth: int, copy: Tile) -> Tile:
     if plan.a_transposed:
         if _needs_no_copy(plan, block, copy) and plan.rows % _CLASHING_PITCH:
-            return part(tile_of(pointer_at(data_of(a), copy), plan.rows), start, block.top)
-        read_rows(copy, _table(plan, a, plan.rows), start, depth, block.top, block.rows)
+            return part(_tile(a, plan.rows, copy), start, block.top)
+        read_rows(copy, _table(a, plan.rows), start, depth, block.top, block.rows)
         pair_rows(copy, depth, block.rows, plan.paired)
         return copy
     if _needs_no_copy(plan, block, copy):
-        return part(tile_of(pointer_at(data_of(a), copy), plan.depth), block.top, start)
-    read_rows(copy, _table(plan, a, plan.depth), block.top, block.rows, start, depth)
+        return part(_tile(a, plan.depth, copy), block.top, start)
+    read_rows(copy, _table(a, plan.depth), block.top, block.rows, start, depth)
     return pair_columns(copy, copy, block.rows, depth, plan.paired)
 
 
@@ -198,12 +199,10 @@ def _slab_of_a(plan: _Products, a: int, block: _Block, start: int, depth: int, c
 def _copy_panel_of_b(plan: _Products, b: int, start: int, depth: int, left: int, width: int, scratch: _Scratch) -> None:
     if plan.b_transposed:
         for column in range(0, width, LANES):
-            read_rows(
-                scratch.spare, _table(plan, b, plan.depth), left + column, min(LANES, width - column), start, depth
-            )
+            read_rows(scratch.spare, _table(b, plan.depth), left + column, min(LANES, width - column), start, depth)
             transpose(part(scratch.b, 0, column), scratch.spare, LANES, depth)
     else:
-        read_rows(scratch.b, _table(plan, b, plan.columns), start, depth, left, width)
+        read_rows(scratch.b, _table(b, plan.columns), start, depth, left, width)
     pair_rows(scratch.b, depth, width, plan.paired)
 
 
@@ -220,6 +219,12 @@ def _multiply(plan: _Products, c: Tile, a: Tile, b: Tile, shape: tuple[int, int,
 
 
 @inlined
-def _table(plan: _Products, array: int, pitch: int) -> Table:
-    size = plan.storage & SIZE_BITS
-    return Table(data_of(array), plan.storage, 1, 0, pitch * size, size)
+def _tile(array: int, pitch: int, like: Any) -> Tile:
+    return tile_of(pointer_at(describe(array)[0], like), pitch)
+
+
+@inlined
+def _table(array: int, pitch: int) -> Table:
+    address, storage, _, _ = describe(array)
+    size = storage & SIZE_BITS
+    return Table(address, storage, 1, 0, pitch * size, size)

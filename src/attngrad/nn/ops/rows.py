@@ -17,13 +17,14 @@ from numpy.typing import NDArray
 from attngrad.cpu.compiler import compiled, entry_point, inlined
 from attngrad.cpu.host import LANES
 from attngrad.cpu.ir.lanes import Real
-from attngrad.cpu.ir.storage import SIZE_BITS, STORAGE, read_lanes, read_number, write
+from attngrad.cpu.ir.storage import SIZE_BITS, read_lanes, read_number, write
 from attngrad.cpu.ir.system import call_address, free, local_word, record_at
 from attngrad.cpu.ir.tile import Pointer, Tile, address_of, load, pointer_at, size_of, store, tile_of
 from attngrad.cpu.kernel import allocate, claim_thread_number, extra_words, round_up, take
+from attngrad.cpu.ndarray import describe
 from attngrad.cpu.threads import thread_count
 from attngrad.layout import wide_dtype
-from attngrad.nn.ops.tasks import data_of, next_task, run_tasks
+from attngrad.nn.ops.tasks import next_task, run_tasks
 
 FLAT_WIDTH = 1024  # an element-wise formula takes its arrays as rows of this many, and a shorter last one
 _TASK_SIZE = 16384  # numbers of each array
@@ -32,7 +33,7 @@ _LEAST_ROWS = 8  # in a task, so that sums by task are small beside the arrays
 # How an array is used. It is read or written row by row; or it is one row, the same for all; or it has a row of sums
 # for each task. SCRATCH is a spare row, whose array is never touched.
 SCRATCH, READ, WRITE, UPDATE, SAME_ROW, SUMS = 0, 1, 2, 3, 5, 11
-# A launch's words are the uses, the settings, and for each group of arrays these, then each array's id and storage.
+# A launch's words are the uses, the settings, and for each group of arrays these, then each array's id.
 _FIRST_TASK, _END_TASK, _SIZE, _ARRAYS = range(4)
 _SETTINGS, _ROW, _WIDTH, _POINTERS, _FRAME_WORDS = 0, 1, 2, 3, 8  # the words that a formula is called with
 
@@ -67,9 +68,7 @@ def row_kernel(*uses: int) -> Callable[[Any], Callable[..., None]]:
             for group in groups:
                 first, size = tasks, group[0].size
                 tasks += task_count(size, width)
-                words += first, tasks, size
-                for array in group:
-                    words += id(array), STORAGE[array.dtype]
+                words += first, tasks, size, *map(id, group)
             run_tasks(layers, _Rows, plan, dtype, tasks, threads or thread_count(), words)
 
         return run
@@ -130,7 +129,7 @@ def layers(plan: _Rows, like: Real) -> None:
     frame, copies = take(cursor, _FRAME_WORDS, thread), tile_of(take(cursor, plan.arrays * pitch, like), pitch)
     uses = extra_words(plan)
     frame[_SETTINGS] = address_of(uses) + 8 * plan.arrays
-    groups = tile_of(pointer_at(address_of(uses) + 8 * plan.groups_at, uses), _ARRAYS + 2 * plan.arrays)
+    groups = tile_of(pointer_at(address_of(uses) + 8 * plan.groups_at, uses), _ARRAYS + plan.arrays)
     task, index = next_task(plan, thread), 0
     while task >= 0:
         if task < groups[index][_FIRST_TASK]:
@@ -167,9 +166,9 @@ def _run_task(plan: _Rows, group: Pointer, task: int, frame: Pointer, copies: Ti
 
 @inlined
 def _locate(plan: _Rows, group: Pointer, index: int, task: int, row: int) -> tuple[int, int]:
-    use, array, storage = extra_words(plan)[index], group[_ARRAYS + 2 * index], group[_ARRAYS + 2 * index + 1]
+    use, (address, storage, _, _) = extra_words(plan)[index], describe(group[_ARRAYS + index])
     row = 0 if use == SAME_ROW else task if use == SUMS else row
-    return data_of(array) + row * plan.width * (storage & SIZE_BITS), storage
+    return address + row * plan.width * (storage & SIZE_BITS), storage
 
 
 @compiled

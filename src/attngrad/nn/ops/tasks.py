@@ -1,17 +1,16 @@
-"""What the layers' kernels share: how they are started, find their arrays and get their tasks."""
+"""What the layers' kernels share: how they are started, and how their threads get tasks."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from attngrad.cpu.compiler import compiled, inlined
+from attngrad.cpu.compiler import compiled
 from attngrad.cpu.ir.system import atomic_add
-from attngrad.cpu.ir.tile import address_of, pointer_at
+from attngrad.cpu.ir.tile import address_of
 from attngrad.cpu.kernel import CACHE_LINE, extra_words, launch
 
 _LINE = [0] * (CACHE_LINE // 8)
-_OBJECT_HEADER = object.__basicsize__
 
 
 def run_tasks(
@@ -22,15 +21,6 @@ def run_tasks(
         threads = min(threads, tasks)
         plan = plan_type(*fields, tasks, threads, len(words) + len(_LINE))
         launch(body, plan, dtype, threads, [*words, *_LINE * (threads + 1)])
-
-
-@inlined
-def data_of(array: int) -> int:
-    """The address of the numbers of `id(array)`, which NumPy's C interface puts first in the object.
-
-    `array.ctypes.data` takes a microsecond, and a small model's step passes a thousand arrays.
-    """
-    return pointer_at(array + _OBJECT_HEADER, array)[0]
 
 
 @compiled
