@@ -41,7 +41,9 @@ def assert_rounded(result, exact, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("sizes", [(1, 1, 1), (5, 3, 7), (64, 32, 48), (37, 531, 81), (801, 9, 40), (1024, 17, 16), (24, 130, 1601)])
+@pytest.mark.parametrize(
+    "sizes", [(1, 1, 1), (5, 3, 7), (64, 32, 48), (37, 531, 81), (801, 9, 40), (1024, 17, 16), (24, 130, 1601)]
+)
 def test_matmul_in_every_layout(dtype, sizes):
     m, k, n = sizes
     (*factors, row), (A, B, C, D, ROW) = draw(dtype, (m, k), (k, n), (m, k), (k, n), n)
@@ -95,7 +97,9 @@ def test_layer_norm(dtype, shape):
     z, dz = (X - X.mean(axis=1, keepdims=True)) * scale, DOUT * GAIN
     assert_rounded(ops.layer_norm(x, gain, bias, 1e-5), z * GAIN + BIAS, dtype)
     dx, dgain = ops.layer_norm_backward(dout, x, gain, 1e-5)
-    assert_rounded(dx, scale * (dz - dz.mean(1, keepdims=True) - z * (dz * z).mean(1, keepdims=True)), dtype)
+    exact = scale * (dz - dz.mean(1, keepdims=True) - z * (dz * z).mean(1, keepdims=True))
+    assert_rounded(dx, exact, dtype)
+    assert_rounded(ops.layer_norm_backward(dout, x, gain, 1e-5, plus=x)[0], exact + X, dtype)
     assert_rounded(dgain, (DOUT * z).sum(axis=0), dtype)
 
 

@@ -87,10 +87,11 @@ class LayerNorm(Layer):
         self._keep(input=x)  # the mean and variance cost less to find again than x does to read
         return ops.layer_norm(x, gain, self.params.get("b"), self.epsilon)
 
-    def backward(self, dout: ArrayLike) -> tuple[NDArray, Grads]:
+    def backward(self, dout: ArrayLike, *, plus: ArrayLike | None = None) -> tuple[NDArray, Grads]:
+        """`plus` is a gradient that reached x by another path. It joins dx in the same pass over memory."""
         (x,) = self._recall("input")
-        dout = as_gradient(dout, x.shape, x.dtype)
-        dx, dgain = ops.layer_norm_backward(dout, x, self.params["gain"], self.epsilon)
+        dout, plus = as_gradient(dout, x.shape, x.dtype), None if plus is None else as_gradient(plus, x.shape, x.dtype)
+        dx, dgain = ops.layer_norm_backward(dout, x, self.params["gain"], self.epsilon, plus)
         return dx, {"gain": dgain, "b": ops.column_sums(dout)} if "b" in self.params else {"gain": dgain}
 
 

@@ -65,11 +65,12 @@ class Block(Layer):
         bias: bool = False,
         epsilon: float = 1e-5,
         recompute: bool = False,
+        std: float = INITIAL_STD,
         dtype: DTypeLike = np.float32,
         seed: Seed = None,
         **options: Any,
     ) -> None:
-        shared: dict[str, Any] = {"bias": bias, "dtype": dtype, "seed": np.random.default_rng(seed)}
+        shared: dict[str, Any] = {"bias": bias, "std": std, "dtype": dtype, "seed": np.random.default_rng(seed)}
         self.norm1, self.norm2 = (LayerNorm(width, bias=bias, epsilon=epsilon, dtype=dtype) for _ in range(2))
         self.dropout1, self.dropout2 = Dropout(dropout), Dropout(dropout)
         self.attention = MultiHeadAttention(width, heads, dropout=dropout, **shared, **options)
@@ -115,11 +116,9 @@ class Block(Layer):
     def _backward(self, dout: NDArray) -> tuple[NDArray, Grads]:
         dfed, _ = self.dropout2.backward(dout)  # undoes 4
         dnormed, feed_forward = self.feed_forward.backward(dfed)  # undoes 3
-        dbranch, norm2 = self.norm2.backward(dnormed)
-        dmiddle = ops.add(dout, dbranch)  # the gradient that skipped the branch joins the one that took it
+        dmiddle, norm2 = self.norm2.backward(dnormed, plus=dout)  # the gradient that skipped the branch joins in
 
         dattended, _ = self.dropout1.backward(dmiddle)  # undoes 2
         dnormed, attention = self.attention.backward(dattended)  # undoes 1
-        dbranch, norm1 = self.norm1.backward(dnormed)
-        grads = named({"norm1": norm1, "attention": attention, "norm2": norm2, "feed_forward": feed_forward})
-        return ops.add(dmiddle, dbranch), grads
+        dx, norm1 = self.norm1.backward(dnormed, plus=dmiddle)
+        return dx, named({"norm1": norm1, "attention": attention, "norm2": norm2, "feed_forward": feed_forward})

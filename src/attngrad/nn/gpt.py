@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from attngrad.arguments import flag
 from attngrad.nn import ops
 from attngrad.nn.attention import check_heads
-from attngrad.nn.basic import INITIAL_STD, CrossEntropy, Dropout, Embedding, LayerNorm, project, weight_gradient
+from attngrad.nn.basic import CrossEntropy, Dropout, Embedding, LayerNorm, project, weight_gradient
 from attngrad.nn.block import Block
 from attngrad.nn.layer import (
     Grads,
@@ -57,14 +57,15 @@ class GPT(Layer):
 
     def __init__(self, config: GPTConfig, *, dtype: DTypeLike = np.float32, seed: Seed = None) -> None:
         rng, width = np.random.default_rng(seed), config.width
+        std = math.sqrt(2 / (5 * width))  # near GPT-2's 0.02 at its width; narrower models learn faster from more
         self.config = config
-        self.tokens = Embedding(config.vocab, width, dtype=dtype, seed=rng)
-        self.positions = Embedding(config.length, width, dtype=dtype, seed=rng)
+        self.tokens = Embedding(config.vocab, width, std=std, dtype=dtype, seed=rng)
+        self.positions = Embedding(config.length, width, std=std, dtype=dtype, seed=rng)
         self.dropout = Dropout(config.dropout)
-        self.blocks = {f"blocks.{index}": _block(config, dtype, rng) for index in range(config.layers)}
+        self.blocks = {f"blocks.{index}": _block(config, std, dtype, rng) for index in range(config.layers)}
         self.norm = LayerNorm(width, bias=config.bias, epsilon=config.epsilon, dtype=dtype)
         self.loss = CrossEntropy()
-        own = {} if config.tied else {"head.W": normal(rng, (config.vocab, width), INITIAL_STD, dtype)}
+        own = {} if config.tied else {"head.W": normal(rng, (config.vocab, width), std, dtype)}
         self.head = own.get("head.W", self.tokens.params["W"])  # (vocab, width)
         super().__init__(
             own,
@@ -152,10 +153,10 @@ class GPT(Layer):
         return self.norm.forward(x)
 
 
-def _block(config: GPTConfig, dtype: DTypeLike, rng: np.random.Generator) -> Block:
+def _block(config: GPTConfig, std: float, dtype: DTypeLike, rng: np.random.Generator) -> Block:
     shared = "kv_heads", "hidden", "activation", "dropout", "bias", "epsilon", "attention", "recompute"
     settings = {name: getattr(config, name) for name in shared}
-    block = Block(config.width, config.heads, causal=True, dtype=dtype, seed=rng, **settings)
+    block = Block(config.width, config.heads, causal=True, std=std, dtype=dtype, seed=rng, **settings)
     for name in "attention.Wo", "feed_forward.down.W":  # 2 · layers branches add to one stream, so each starts small
         block.params[name] = block.params[name] / math.sqrt(2 * config.layers)
     return block

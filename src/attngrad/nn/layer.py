@@ -155,9 +155,10 @@ def as_floats(name: str, value: ArrayLike, dtype: np.dtype | None = None, width:
 
 
 def as_gradient(dout: ArrayLike, shape: tuple[int, ...], dtype: np.dtype) -> NDArray:
-    if np.shape(dout) != shape:
-        raise ValueError(f"dout has shape {np.shape(dout)}; expected that of the output, {shape}")
-    return as_floats("dout", dout, dtype)
+    array = np.asarray(dout)
+    if array.shape != shape:
+        raise ValueError(f"dout has shape {array.shape}; expected that of the output, {shape}")
+    return as_floats("dout", array, dtype)
 
 
 def as_ids(name: str, value: ArrayLike, count: int, also: int | None = None) -> NDArray:
@@ -165,7 +166,9 @@ def as_ids(name: str, value: ArrayLike, count: int, also: int | None = None) -> 
     ids = np.asarray(value)
     if ids.dtype.kind not in "iu":
         raise TypeError(f"{name} has dtype {ids.dtype}; expected integers")
-    wrong = [number for number in ids[(ids < 0) | (ids >= count)].tolist() if number != also]
-    if wrong:
-        raise ValueError(f"{name} holds {wrong[0]}; expected integers from 0 to {count - 1}")
-    return ids.astype(np.int64, order="C")
+    copy = ids.astype(np.int64, order="C")
+    if (outside := copy.view(np.uint64) >= count).any():  # a negative number reads as a huge one
+        for number in ids[outside].tolist():
+            if number != also:
+                raise ValueError(f"{name} holds {number}; expected integers from 0 to {count - 1}")
+    return copy

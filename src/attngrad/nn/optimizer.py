@@ -89,7 +89,7 @@ class AdamW:
         gradient = np.asarray(grads[name])
         if gradient.shape != weights.shape:
             raise ValueError(f"the gradient of {name} has shape {gradient.shape}; expected {weights.shape}")
-        return as_floats(name, gradient.ravel())
+        return as_floats(name, gradient if gradient.ndim else gradient[None])
 
 
 def warmup_cosine(step: int, steps: int, peak: float = 1e-3, floor: float = 1e-4, warmup: int = 100) -> float:

@@ -1,5 +1,6 @@
 """Training a GPT on one long sequence of tokens."""
 
+import random
 from dataclasses import dataclass
 
 import numpy as np
@@ -64,9 +65,9 @@ class Trainer:
     def step(self) -> float:
         """One update. Returns the loss on its batch."""
         number = self.steps_done + 1
-        rng = np.random.default_rng([self.recipe.seed, number])
+        rng = self._generator(number)
         windows = self._windows(self.training_tokens, self.recipe.batch, rng)
-        loss = self.model.forward(windows[:, :-1], windows[:, 1:], seed=int(rng.integers(2**63)))
+        loss = self.model.forward(windows[:, :-1], windows[:, 1:], seed=int(rng.random() * 2**53))
         _, grads = self.model.backward()
         self.model.release()
         self.optimizer.step(grads, self.recipe.rate(number))
@@ -75,8 +76,7 @@ class Trainer:
 
     def sample_held_out(self) -> float:
         """A quick estimate, from the same random windows each time. It joins `held_out_losses`."""
-        rng = np.random.default_rng([self.recipe.seed, 0])
-        loss = self._mean_loss(self._windows(self.held_out, SAMPLED_BATCHES * self.recipe.batch, rng))
+        loss = self._mean_loss(self._windows(self.held_out, SAMPLED_BATCHES * self.recipe.batch, self._generator(0)))
         self.held_out_losses[self.steps_done] = loss
         return loss
 
@@ -90,9 +90,14 @@ class Trainer:
             total += left_over * self._mean_loss(tokens[None, whole:])
         return total / (whole + left_over)
 
-    def _windows(self, tokens: NDArray, count: int, rng: np.random.Generator) -> NDArray:
+    def _generator(self, step: int) -> random.Random:
+        """Python promises that `random()` stays the same in later releases, so an upgrade does not change a run."""
+        return random.Random((int(self.recipe.seed) << 64) + step)
+
+    def _windows(self, tokens: NDArray, count: int, rng: random.Random) -> NDArray:
         size = min(self.model.config.length + 1, len(tokens))  # one more, as the targets are shifted by one
-        return tokens[rng.integers(len(tokens) - size + 1, size=(count, 1)) + np.arange(size)]
+        starts = [int(rng.random() * (len(tokens) - size + 1)) for _ in range(count)]
+        return np.array([tokens[start : start + size] for start in starts])
 
     def _mean_loss(self, windows: NDArray) -> float:
         batches = (windows[start : start + self.recipe.batch] for start in range(0, len(windows), self.recipe.batch))

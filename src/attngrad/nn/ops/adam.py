@@ -1,5 +1,6 @@
 """The optimiser's arithmetic."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ _SUM_WIDTH = 256
 
 
 def sum_of_squares(arrays: Sequence[NDArray]) -> float:
-    tasks = np.cumsum([0, *(task_count(x.size, _SUM_WIDTH) for x in arrays)]).tolist()
+    tasks = [0, *itertools.accumulate(task_count(x.size, _SUM_WIDTH) for x in arrays)]
     sums = np.zeros((tasks[-1], _SUM_WIDTH), wide_dtype(arrays[0].dtype))
     _sum_of_squares(NoSettings(), _SUM_WIDTH, *((x, sums[first:]) for x, first in zip(arrays, tasks, strict=False)))
     return float(sums[:, :LANES].sum(dtype=np.float64))

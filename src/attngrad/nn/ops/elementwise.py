@@ -19,7 +19,7 @@ _GELU_CUBIC = 0.044715 * _GELU_LINEAR
 
 
 def add(x: NDArray, y: NDArray) -> NDArray:
-    out = np.empty_like(x)
+    out = np.empty(x.shape, x.dtype)
     _add(NoSettings(), FLAT_WIDTH, (x, y, out))
     return out
 
@@ -36,7 +36,7 @@ class _Activation(NamedTuple):
 
 
 def activate(x: NDArray, kind: str) -> NDArray:
-    out = np.empty_like(x)
+    out = np.empty(x.shape, x.dtype)
     _activate(_Activation(kind == "gelu"), FLAT_WIDTH, (x, out))
     return out
 
@@ -56,7 +56,7 @@ def _activate(settings: _Activation, row: int, width: int, arrays: Any) -> None:
 
 
 def activate_backward(dout: NDArray, x: NDArray, kind: str) -> NDArray:
-    dx = np.empty_like(x)
+    dx = np.empty(x.shape, x.dtype)
     _activate_backward(_Activation(kind == "gelu"), FLAT_WIDTH, (dout, x, dx))
     return dx
 
@@ -87,7 +87,7 @@ _COLUMN_WORDS = pattern.absorb(np.zeros(1, np.uint64), np.arange(FLAT_WIDTH, dty
 
 def dropout(x: NDArray, rate: float, seed: int) -> NDArray:
     """Its own backward pass. It hashes as attention's dropout does, so the pattern is the same in every dtype."""
-    out = np.empty_like(x)
+    out = np.empty(x.shape, x.dtype)
     settings = _Dropout(seed, pattern.threshold(rate), _COLUMN_WORDS.ctypes.data, pattern.keep_factor(rate))
     _dropout(settings, FLAT_WIDTH, (x, out))
     return out

@@ -19,7 +19,7 @@ from attngrad.nn.ops.rows import READ, SAME_ROW, SCRATCH, SUMS, WRITE, NoSetting
 def column_sums(x: NDArray) -> NDArray:
     sums = sums_by_task(x)
     _column_sums(NoSettings(), x.shape[-1], (x, sums))
-    return sums.sum(axis=0).astype(x.dtype, copy=False)
+    return np.add.reduce(sums).astype(x.dtype, copy=False)
 
 
 @row_kernel(READ, SUMS)
@@ -53,6 +53,7 @@ def _sum_by_id(settings: _ById, row: int, width: int, arrays: Any) -> None:
 
 class _Norm(NamedTuple):
     epsilon: float
+    adding: int  # whether the formula's added array is there
 
 
 @inlined
@@ -76,8 +77,8 @@ def _mean_and_scale(x: Pointer, width: int, epsilon: float) -> tuple[Real, Real]
 
 
 def layer_norm(x: NDArray, gain: NDArray, bias: NDArray | None, epsilon: float) -> NDArray:
-    out = np.empty_like(x)
-    _layer_norm(_Norm(epsilon), len(gain), (x, gain, np.zeros(len(gain), x.dtype) if bias is None else bias, out))
+    out = np.empty(x.shape, x.dtype)
+    _layer_norm(_Norm(epsilon, bias is not None), len(gain), (x, gain, gain if bias is None else bias, out))
     return out
 
 
@@ -86,20 +87,24 @@ def _layer_norm(settings: _Norm, row: int, width: int, arrays: Any) -> None:
     x, gain, bias, out = arrays
     mean, scale = _mean_and_scale(x, width, settings.epsilon)
     for at in range(0, width, LANES):
-        store(out, at, fma((load(x, at) - mean) * scale, load(gain, at), load(bias, at)))
+        result = (load(x, at) - mean) * scale * load(gain, at)
+        store(out, at, result + load(bias, at) if settings.adding else result)
 
 
-def layer_norm_backward(dout: NDArray, x: NDArray, gain: NDArray, epsilon: float) -> tuple[NDArray, NDArray]:
-    """dx and dgain."""
-    dx, dgain = np.empty_like(x), sums_by_task(x)
-    _layer_norm_backward(_Norm(epsilon), len(gain), (dout, x, gain, dx, dgain))
-    return dx, dgain.sum(axis=0).astype(x.dtype, copy=False)
+def layer_norm_backward(
+    dout: NDArray, x: NDArray, gain: NDArray, epsilon: float, plus: NDArray | None = None
+) -> tuple[NDArray, NDArray]:
+    """dx + plus, and dgain."""
+    dx, dgain = np.empty(x.shape, x.dtype), sums_by_task(x)
+    arrays = dout, x, gain, x if plus is None else plus, dx, dgain
+    _layer_norm_backward(_Norm(epsilon, plus is not None), len(gain), arrays)
+    return dx, np.add.reduce(dgain).astype(x.dtype, copy=False)
 
 
-@row_kernel(READ, READ, SAME_ROW, WRITE, SUMS)
+@row_kernel(READ, READ, SAME_ROW, READ, WRITE, SUMS)
 def _layer_norm_backward(settings: _Norm, row: int, width: int, arrays: Any) -> None:
     """With z = (x - mean) · scale and dz = dout · gain: dx = (dz - mean(dz) - z · mean(dz · z)) · scale."""
-    dout, x, gain, dx, dgain = arrays
+    dout, x, gain, plus, dx, dgain = arrays
     mean, scale = _mean_and_scale(x, width, settings.epsilon)
     total = total_along_z = splat(0, x)
     for at in range(0, width, LANES):
@@ -109,7 +114,8 @@ def _layer_norm_backward(settings: _Norm, row: int, width: int, arrays: Any) -> 
     shift, slope = sum_lanes(total) / width, sum_lanes(total_along_z) / width
     for at in range(0, width, LANES):
         z, dz = (load(x, at) - mean) * scale, load(dout, at) * load(gain, at)
-        store(dx, at, (dz - shift - z * slope) * scale)
+        result = (dz - shift - z * slope) * scale
+        store(dx, at, result + load(plus, at) if settings.adding else result)
 
 
 class _Loss(NamedTuple):

@@ -35,7 +35,7 @@ _LEAST_ROWS = 8  # in a task, so that sums by task are small beside the arrays
 SCRATCH, READ, WRITE, UPDATE, SAME_ROW, SUMS = 0, 1, 2, 3, 5, 11
 # A launch's words are the uses, the settings, and for each group of arrays these, then each array's id.
 _FIRST_TASK, _END_TASK, _SIZE, _ARRAYS = range(4)
-_SETTINGS, _ROW, _WIDTH, _POINTERS, _FRAME_WORDS = 0, 1, 2, 3, 8  # the words that a formula is called with
+_SETTINGS, _ROW, _WIDTH, _POINTERS, _FRAME_WORDS = 0, 1, 2, 3, 9  # the words that a formula is called with
 
 
 class NoSettings(NamedTuple):
@@ -104,6 +104,7 @@ def _enter(address: int) -> None:
         pointer_at(frame[_POINTERS + 2], _LIKE),
         pointer_at(frame[_POINTERS + 3], _LIKE),
         pointer_at(frame[_POINTERS + 4], _LIKE),
+        pointer_at(frame[_POINTERS + 5], _LIKE),
     )
     _FORMULA(record_at(frame[_SETTINGS], _RECORD), frame[_ROW], frame[_WIDTH], arrays[:_COUNT])
 
