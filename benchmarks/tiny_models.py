@@ -35,7 +35,7 @@ RECIPES = (
     _DEPTHS | _SIZES | _TOKENS,
     _DEPTHS | _SIZES | _TOKENS | {r"num_(key_value|kv)_heads": 4},
     _SIZES | _TOKENS | {r"num_(key_value|kv)_heads": 4},
-    {r"head_dim": 128, r"(out_)?hidden_size": 512} | _DEPTHS | _SIZES | _TOKENS,
+    *({"head_dim": size, "(out_)?hidden_size": 4 * size} | _DEPTHS | _SIZES | _TOKENS for size in (128, 64)),
     _DEPTHS | _SIZES,
     _DEPTHS | _TOKENS,
     _DEPTHS,
@@ -122,6 +122,9 @@ def candidate_inputs(model):
     channels, frames = getattr(vision, "num_channels", 3), getattr(vision, "num_frames", 2)
     text = {"input_ids": tokens(2)} | padding(LENGTH)
     bins = getattr(config, "num_mel_bins", None) or getattr(config, "feature_projection_input_dim", 80)
+    if "grid_thw" in accepted and "input_ids" not in accepted:  # the patches of two images, end to end
+        patch = 3 * getattr(config, "temporal_patch_size", 1) * config.patch_size**2
+        yield {next(iter(accepted)): random(20, patch).flatten(0, 1), "grid_thw": torch.tensor([[1, 4, 4], [1, 4, 6]])}
     for inputs in (
         text,
         text | {"pixel_values": random(channels, *sides)},

@@ -131,6 +131,8 @@ def judge_apart(family, name):
             return pool.apply_async(judge, (family, name)).get(SECONDS)
         except multiprocessing.TimeoutError:
             return "not built", f"took over {SECONDS} s"
+        except Exception as error:  # such as a class that the installed packages cannot import
+            return "not built", repr(error)[:160]
 
 
 def main():
