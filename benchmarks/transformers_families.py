@@ -53,15 +53,23 @@ def generated(model, inputs, **settings):
 
 
 @torch.no_grad()
-def leak(model):
+def leak(model, **marks):
     """How far the last of three packed documents moves when the first two change, with the default cache."""
     ids = tiny_models.tokens(1)
     positions = torch.cat([torch.arange(length) for length in DOCUMENTS])[None]
     others = torch.cat([ids[:, : -DOCUMENTS[-1]] + 1, ids[:, -DOCUMENTS[-1] :]], 1)
-    first, second = (model(input_ids=x, position_ids=positions)[0] for x in (ids, others))
+    first, second = (model(input_ids=x, position_ids=positions, **marks)[0] for x in (ids, others))
     if first.shape[:2] != ids.shape:
         raise ValueError("the output is not one row a token")
     return distance([first[:, -DOCUMENTS[-1] :]], [second[:, -DOCUMENTS[-1] :]])
+
+
+def packing(model):
+    if leak(model) < 1e-5:
+        return "apart"
+    ends, longest = torch.tensor([0, *DOCUMENTS]).cumsum(0).int(), max(DOCUMENTS)
+    marks = {"cu_seq_lens_q": ends, "cu_seq_lens_k": ends, "max_length_q": longest, "max_length_k": longest}
+    return "needs cu_seq_lens" if leak(model, **marks) < 1e-5 else "mixed"
 
 
 def distance(ours, eager):
@@ -118,7 +126,7 @@ def judge(family, name):
     details = [f"{check} {error:.0e}" for check, error in errors.items()]
     if calls and "input_ids" in inputs and "position_ids" in inspect.signature(ours.forward).parameters:
         try:
-            details.append("packing " + ("apart" if leak(ours) < 1e-5 else "mixed"))
+            details.append(f"packing {packing(ours)}")
         except Exception:
             details.append("packing untried")
     return "DIFFERS" if max(errors.values()) > TOLERANCE else "same" if calls else "bypasses", ", ".join(details)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import DynamicCache
 
-from attngrad.transformers import attention, models
+from attngrad.transformers import attention, fallback, models
 from tests.transformers.tiny import assert_same, batch, build, outputs, results
 
 DECODERS = ["gpt2", "llama", "gemma2", "gpt_oss", "llama4_text"]
@@ -29,8 +29,11 @@ def test_outputs_and_gradients(name, side, kernel_calls):
 
 @pytest.mark.usefixtures("no_tables")
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("long", [False, True], ids=["short", "as if long"])
 @pytest.mark.parametrize("name", [*DECODERS, "t5"])
-def test_greedy_generation(name, cache):
+def test_greedy_generation(name, cache, long, monkeypatch):
+    if long:
+        monkeypatch.setattr(fallback, "suits_step", lambda *arguments: False)
     inputs = {key: x for key, x in batch(name, "left").items() if key != "decoder_input_ids"}
     settings = {"cache_implementation": cache, "output_logits": True, "return_dict_in_generate": True}
     ours, eager = (build(name, kind).generate(**inputs, max_new_tokens=6, **settings) for kind in ("attngrad", "eager"))

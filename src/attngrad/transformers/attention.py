@@ -89,6 +89,8 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, opt
         return fallback.attend(query, key, value, sinks, options)
     if torch.compiler.is_exporting() or torch.jit.is_tracing():  # the graph must run without us
         return fallback.attend(query, key, value, sinks, options)
+    if sinks is None and fallback.suits_step(query, key, value, options):
+        return fallback.step(query, key, value, options)
     if sinks is None or sinks.ndim == 1:
         options["sinks"] = sinks
         return attend(query, key, value, False, None, options)

@@ -1,22 +1,22 @@
-"""The same attention in PyTorch's own operations, with full tables, for where our kernels cannot run."""
-
-from typing import Any
+"""The same attention in PyTorch's own operations, for where our kernels cannot run or would be slower."""
 
 import torch
 from torch import Tensor
 
 from attngrad.arguments import Options
+from attngrad.transformers.visibility import table_of
+
+_pytorch_attention = torch._C._nn.scaled_dot_product_attention  # attngrad.torch.patch() replaces the public name
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, options: Options) -> Tensor:
-    """`sinks` is (H,) or (B, H, Lq, 1)."""
+    """With full tables. `sinks` is (H,) or (B, H, Lq, 1)."""
     scale, softcap, bias, dropout = options["scale"], options["softcap"], options.get("bias"), options["dropout"]
-    visible = _visible(query, key, options)
+    visible = table_of(options, query.shape[2], key.shape[2], query.device)
     key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
     if softcap is None and sinks is None:
         mask = visible if bias is None else torch.where(visible, bias.to(query.dtype), -torch.inf)
-        # Not through torch.nn.functional, which attngrad.torch.patch() may have replaced.
-        return torch._C._nn.scaled_dot_product_attention(query, key, value, mask, dropout, scale=scale)
+        return _pytorch_attention(query, key, value, mask, dropout, scale=scale)
 
     scores = (query @ key.mT).to(torch.promote_types(query.dtype, torch.float32))
     scores = scores * (query.shape[-1] ** -0.5 if scale is None else scale)
@@ -32,20 +32,28 @@ def attend(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, opti
     return torch.nn.functional.dropout(weights, dropout).to(value.dtype) @ value
 
 
-def _visible(query: Tensor, key: Tensor, options: Options) -> Tensor:
-    offset: Any = options.get("q_offset", 0)
-    positions = torch.arange(query.shape[2], device=query.device)[:, None] + offset
-    ahead = torch.arange(key.shape[2], device=query.device) - positions
-    visible = torch.ones_like(ahead, dtype=torch.bool)[None, None]
-    left, right = options.get("window") or (None, None)
-    if left is not None:
-        visible = visible & (ahead >= -left)
-    if right is not None:
-        visible = visible & (ahead <= right)
-    if (key_mask := options.get("key_mask")) is not None:
-        visible = visible & key_mask[:, None, None, :]
-    if (segments := options.get("segments")) is not None:
-        visible = visible & (segments[0][:, None, :, None] == segments[1][:, None, None, :])
-    if (mask := options.get("mask")) is not None:
-        visible = visible & mask
-    return visible
+def suits_step(query: Tensor, key: Tensor, value: Tensor, options: Options) -> bool:
+    """Whether this is a step of generation so small that reaching our kernel would take longer than PyTorch's."""
+    if query.shape[2] != 1 or torch.is_grad_enabled() or query.shape[3] != value.shape[3] or options["dropout"]:
+        return False
+    if options["softcap"] is not None or options.get("mask") is not None or options.get("segments") is not None:
+        return False
+    products = query.numel() * key.shape[2]
+    return products > 0 and (not query.is_cpu or products <= (2**22 if query.dtype is torch.float32 else 2**18))
+
+
+def step(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
+    """For one query. The heads that share keys go in as the rows of one head, so that the keys are read once."""
+    batch, heads, _, size = query.shape
+    mask, key_mask = options.get("bias"), options.get("key_mask")
+    if key_mask is not None:
+        key_mask = key_mask[:, None, None]
+        mask = key_mask if mask is None else torch.where(key_mask, mask, -torch.inf)
+    if mask is not None and mask.dtype is not torch.bool:
+        mask = (
+            mask.to(query.dtype)
+            .expand(-1, heads, -1, -1)
+            .reshape(-1, key.shape[1], heads // key.shape[1], mask.shape[3])
+        )
+    out = _pytorch_attention(query.reshape(batch, key.shape[1], -1, size), key, value, mask, scale=options["scale"])
+    return out.reshape(batch, heads, 1, size)

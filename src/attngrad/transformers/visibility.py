@@ -25,8 +25,30 @@ def visibility(mask: Any, packing: Packing, causal: bool, window: Any, query: Te
         return _from_pattern(_layer_pattern(causal, window), documents.find(packing, tokens, causal), tokens)
     if not isinstance(mask, Tensor):
         raise TypeError(f"attention_mask is a {type_name(mask)}; expected a tensor, or what transformers builds")
+    if queries != keys:  # there is no telling which keys are the queries' own
+        return _from_table(mask, None)
     # Position ids say nothing here: they also repeat in the trees and shared prefixes that tables are made for.
     return _from_table(mask, documents.find(packing._replace(position_ids=None), tokens, causal))
+
+
+def table_of(options: Options, queries: int, keys: int, device: torch.device) -> Tensor:
+    """Which keys the options leave visible, (B|1, H|1, Lq, Lk)."""
+    offset: Any = options.get("q_offset", 0)
+    positions = torch.arange(queries, device=device)[:, None] + offset
+    ahead = torch.arange(keys, device=device) - positions
+    visible = torch.ones_like(ahead, dtype=torch.bool)[None, None]
+    left, right = options.get("window") or (None, None)
+    if left is not None:
+        visible = visible & (ahead >= -left)
+    if right is not None:
+        visible = visible & (ahead <= right)
+    if (key_mask := options.get("key_mask")) is not None:
+        visible = visible & key_mask[:, None, None, :]
+    if (segments := options.get("segments")) is not None:
+        visible = visible & (segments[0][:, None, :, None] == segments[1][:, None, None, :])
+    if (mask := options.get("mask")) is not None:
+        visible = visible & mask
+    return visible
 
 
 def _layer_pattern(causal: bool, window: Any) -> Pattern:
@@ -68,8 +90,15 @@ def _from_pattern(pattern: Pattern, ids: Ids | None, tokens: Tokens) -> Options:
             span = torch.maximum(query_ids.max(), key_ids.max()) - lowest + 1
             query_ids, key_ids = segments[0] * span + query_ids, segments[1] * span + key_ids
         segments = query_ids, key_ids
-    window = (pattern.left, pattern.right)
-    return {"window": window, "q_offset": tokens.offset, "key_mask": tokens.key_mask, "segments": segments}
+    window, offset = (pattern.left, pattern.right), tokens.offset
+    options: Options = {"window": window, "q_offset": offset, "key_mask": tokens.key_mask, "segments": segments}
+    if tokens.queries != 1:
+        return options
+    # For a single query, all of it is one key mask.
+    is_last = not isinstance(offset, Tensor) and offset == tokens.keys - 1
+    if is_last and segments is None and (pattern.left is None or pattern.left >= offset):
+        return {"key_mask": tokens.key_mask}
+    return {"key_mask": table_of(options, 1, tokens.keys, tokens.device)[:, 0, 0]}
 
 
 def _from_table(table: Tensor, ids: Ids | None) -> Options:
