@@ -92,6 +92,17 @@ def test_compiles_whole_and_once_for_all_lengths(name, packed):
             torch.testing.assert_close(outputs(compiled, **inputs), outputs(model, **inputs))
 
 
+def test_per_example_gradients():
+    model, inputs = build("llama"), batch("llama")
+
+    def loss(parameters, ids, real):
+        return torch.func.functional_call(model, parameters, (ids[None], real[None])).logits.square().mean()
+
+    gradient, parameters = torch.func.grad(loss), dict(model.named_parameters())
+    each = torch.func.vmap(gradient, (None, 0, 0))(parameters, *inputs.values())
+    assert_same({name: x[1] for name, x in each.items()}, gradient(parameters, *(x[1] for x in inputs.values())))
+
+
 def test_an_exported_graph_runs_without_attngrad():
     model, inputs = build("gemma2"), batch("gemma2") | {"use_cache": False}
     exported = torch.export.export(model, (), inputs)

@@ -11,7 +11,7 @@ def readable(tensor: Tensor) -> bool:
         or torch.jit.is_tracing()
         or tensor.is_meta
         or type(tensor) is not Tensor  # fake tensors, and other tracers' wrappers
-        or torch._C._functorch.is_batchedtensor(tensor)
+        or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
         or (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
     )
 

@@ -32,7 +32,7 @@ def eager_ignores(layer: type, argument: str) -> bool:
 @torch.compiler.assume_constant_result
 def is_eager_only(layer: type) -> bool:
     """Whether a layer belongs to models that support neither `sdpa` nor FlashAttention."""
-    models = [
+    models: list[Any] = [
         member
         for member in namespaces(layer)[0].values()
         if isinstance(member, type) and issubclass(member, PreTrainedModel) and member.__module__ == layer.__module__
