@@ -1,5 +1,7 @@
 """Runs a back end's passes on tensors that hold data. Nothing here is differentiable."""
 
+from typing import Any
+
 import ml_dtypes
 import numpy as np
 import torch
@@ -24,9 +26,24 @@ def shared(backend: str, tensors: Arrays) -> Arrays:
 
 
 def as_numpy(tensor: Tensor) -> np.ndarray:
+    """Not `Tensor.numpy`, after which a storage can never be resized, as FSDP does to free its parameters."""
+    if tensor.is_neg() or tensor._is_zerotensor():  # their memory does not hold their values
+        tensor = tensor.clone()
     if tensor.dtype is torch.bfloat16:
-        return tensor.detach().resolve_neg().view(torch.int16).numpy().view(ml_dtypes.bfloat16)
-    return tensor.numpy(force=True)
+        return np.from_dlpack(_Exported(tensor.detach().view(torch.int16))).view(ml_dtypes.bfloat16)
+    return np.from_dlpack(_Exported(tensor))
+
+
+class _Exported:
+    """A tensor for `np.from_dlpack`. Its own `__dlpack__` is slow, and refuses tensors that require a gradient."""
+
+    __slots__ = ("tensor",)
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
+
+    def __dlpack__(self, /, **options: Any) -> Any:
+        return torch._C._to_dlpack_versioned(self.tensor)
 
 
 def empty_like(model: Tensor, last: int) -> Tensor:
