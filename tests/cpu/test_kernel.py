@@ -9,7 +9,7 @@ from attngrad.cpu.compiler import compiled
 from attngrad.cpu.host import LANES
 from attngrad.cpu.ir.exponential import exp, tanh
 from attngrad.cpu.ir.storage import SIZE_BITS, STORAGE, read_lanes, write
-from attngrad.cpu.kernel import claim_task, launch
+from attngrad.cpu.kernel import claim_task, claim_thread_number, launch
 
 COPY, EXP, TANH = range(3)
 
@@ -25,9 +25,10 @@ class Plan(NamedTuple):
 
 @compiled
 def elementwise(plan, like):
+    thread = claim_thread_number(plan)
     while True:
-        at = claim_task(plan) * LANES
-        if at >= plan.count:
+        at = claim_task(plan, thread, 2, plan.count // LANES, 1) * LANES
+        if at < 0:
             break
         x = read_lanes(plan.source + at * (plan.source_storage & SIZE_BITS), plan.source_storage, like)
         if plan.operation == EXP:

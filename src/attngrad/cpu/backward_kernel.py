@@ -14,7 +14,7 @@ from attngrad.cpu.ir.product import add_product
 from attngrad.cpu.ir.storage import read_number, write
 from attngrad.cpu.ir.system import free, local_word
 from attngrad.cpu.ir.tile import Pointer, Tile, load, part, tile_of, transposed
-from attngrad.cpu.kernel import allocate, claim_task, claim_thread_number, round_up, take, take_tile
+from attngrad.cpu.kernel import allocate, claim_thread_number, round_up, take, take_tile
 from attngrad.cpu.lookahead import expect_block, expect_keys, expect_next_task, expect_patch
 from attngrad.cpu.pattern import Pattern, hash_keys, hash_rows, is_kept, take_pattern
 from attngrad.cpu.plan import (
@@ -30,6 +30,7 @@ from attngrad.cpu.plan import (
     has,
     key_table,
     locate,
+    next_task,
     query_table,
 )
 from attngrad.cpu.scores import (
@@ -100,8 +101,8 @@ def backward(plan: Plan, like: Real) -> None:
         cursor, plan, like
     )
     while memory:
-        task = claim_task(plan)
-        if task >= plan.heads * plan.blocks:
+        task = next_task(plan, thread)
+        if task < 0:
             break
         head, index = locate(plan, task)
         sums = open_sums(plan, head, index, thread, like)

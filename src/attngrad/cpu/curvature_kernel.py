@@ -41,9 +41,9 @@ from attngrad.cpu.ir.product import add_product
 from attngrad.cpu.ir.storage import write
 from attngrad.cpu.ir.system import free, local_word
 from attngrad.cpu.ir.tile import Pointer, Tile, load, part, transposed
-from attngrad.cpu.kernel import allocate, claim_task, claim_thread_number, round_up, take_tile
+from attngrad.cpu.kernel import allocate, claim_thread_number, round_up, take_tile
 from attngrad.cpu.pattern import Pattern, hash_keys, hash_rows, is_kept, take_pattern
-from attngrad.cpu.plan import QUERY_TILE, SEED, K, Plan, Q, V, has, locate, query_table
+from attngrad.cpu.plan import QUERY_TILE, SEED, K, Plan, Q, V, has, locate, next_task, query_table
 from attngrad.cpu.scores import QuerySide, match, read_slopes, take_patch, take_scoring
 from attngrad.cpu.table import cell, read_rows, write_rows
 from attngrad.cpu.tiles import clear
@@ -95,8 +95,8 @@ def curvature(plan: Plan, like: Real) -> None:
     scratch = _take_scratch(cursor, plan, like)
     view, scoring, pattern, q, dout, k_sides, v_sides, scores, dscores, tdscores, tdq, rows, means = scratch
     while memory:
-        task = claim_task(plan)
-        if task >= plan.heads * plan.blocks:
+        task = next_task(plan, thread)
+        if task < 0:
             break
         head, index = locate(plan, task)
         sums = open_sums(plan, head, index, thread, like)

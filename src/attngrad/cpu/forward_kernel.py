@@ -12,7 +12,7 @@ from attngrad.cpu.ir.product import ROW_MULTIPLE, shrink_and_add_product
 from attngrad.cpu.ir.storage import read_number, write
 from attngrad.cpu.ir.system import atomic_add, free, local_word
 from attngrad.cpu.ir.tile import Pointer, Tile, load, part, pointer_at, store, tile_of, transposed
-from attngrad.cpu.kernel import allocate, claim_task, pitch_for, round_up, take, take_tile
+from attngrad.cpu.kernel import allocate, claim_thread_number, pitch_for, round_up, take, take_tile
 from attngrad.cpu.lookahead import expect_block, expect_keys, expect_next_task, expect_patch
 from attngrad.cpu.pattern import Pattern, hash_keys, hash_rows, is_kept, take_pattern
 from attngrad.cpu.plan import (
@@ -29,6 +29,7 @@ from attngrad.cpu.plan import (
     counter,
     has,
     locate,
+    next_task,
     query_table,
     shared_address,
 )
@@ -80,14 +81,14 @@ def _take_scratch(cursor: Pointer, plan: Plan, like: Real) -> tuple:
 
 @compiled
 def forward(plan: Plan, like: Real) -> None:
-    cursor = local_word()
+    cursor, thread = local_word(), claim_thread_number(plan)
     _take_scratch(cursor, plan, like)
     memory = allocate(plan, cursor)
     lines, view, scoring, pattern, q, k_side, v_side, weights, running = _take_scratch(cursor, plan, like)
     split_keys = round_up((plan.keys + plan.splits - 1) // plan.splits, plan.key_tile)
     while memory:
-        task, split = divmod(claim_task(plan), plan.splits)
-        if task >= plan.heads * plan.blocks:
+        task, split = divmod(next_task(plan, thread), plan.splits)
+        if task < 0:
             break
         head, index = locate(plan, task)
         block = open_block(plan, view, head, index)

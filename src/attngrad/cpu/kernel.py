@@ -16,13 +16,21 @@ import numpy as np
 from attngrad.cpu.compiler import compiled, entry_point, inlined
 from attngrad.cpu.host import LANES
 from attngrad.cpu.ir.lanes import Real
-from attngrad.cpu.ir.system import atomic_add, atomic_store, flush_subnormals, malloc, record_at, restore_mode
+from attngrad.cpu.ir.system import (
+    atomic_add,
+    atomic_load,
+    atomic_store,
+    flush_subnormals,
+    malloc,
+    record_at,
+    restore_mode,
+)
 from attngrad.cpu.ir.tile import Pointer, Tile, address_of, pointer_at, size_of, tile_of
 from attngrad.cpu.threads import parallel
 
 CACHE_LINE = 64
-# A launch's memory holds these words and then the plan. The counters are a cache line away from what is only read.
-_NEXT_TASK, _NEXT_THREAD, _OUT_OF_MEMORY, _EXTRA_WORDS = 0, 1, 2, 15
+# A launch's memory holds a cache line for each thread's count of claimed tasks, then these words, then the plan.
+_NEXT_THREAD, _OUT_OF_MEMORY, _EXTRA_WORDS = 0, 1, 15
 _HEADER = 2 * CACHE_LINE
 
 _BODY: Any = None  # each variant of `_enter` has its own three
@@ -47,26 +55,42 @@ def _build(body: Any, plan_type: Any, dtype: np.dtype) -> tuple[Any, str]:
 
 
 @functools.cache
-def _prepare(body: Any, plan_type: Any, dtype: np.dtype, extra: int) -> tuple[Any, Any, Any]:
+def _prepare(body: Any, plan_type: Any, dtype: np.dtype, threads: int, extra: int) -> tuple[Any, Any, Any]:
     function, codes = _build(body, plan_type, dtype)
-    return function, ctypes.c_int64 * (_HEADER // 8 + len(codes) + extra), struct.Struct(f"q{codes}{extra}q").pack_into
+    words = (threads * CACHE_LINE + _HEADER) // 8 + len(codes) + extra
+    return function, ctypes.c_int64 * words, struct.Struct(f"q{codes}{extra}q").pack_into
 
 
 def launch(body: Any, plan: Any, dtype: np.dtype, threads: int, extra: Sequence[int] = ()) -> None:
     """Run a kernel, compiling it at first. The caller keeps alive the arrays whose addresses it passes."""
-    function, memory_type, pack_into = _prepare(body, plan.__class__, dtype, len(extra))
-    memory = memory_type()
-    address = ctypes.addressof(memory)
-    pack_into(memory, 8 * _EXTRA_WORDS, address + _HEADER + 8 * len(plan), *plan, *extra)
+    function, memory_type, pack_into = _prepare(body, plan.__class__, dtype, threads, len(extra))
+    memory, start = memory_type(), threads * CACHE_LINE
+    address = ctypes.addressof(memory) + start
+    pack_into(memory, start + 8 * _EXTRA_WORDS, address + _HEADER + 8 * len(plan), *plan, *extra)
     parallel(function, address, threads)
-    if memory[_OUT_OF_MEMORY]:
-        raise MemoryError(f"the {body.__name__} kernel could not get {memory[_OUT_OF_MEMORY]:,} bytes for a thread")
+    if wanted := memory[start // 8 + _OUT_OF_MEMORY]:
+        raise MemoryError(f"the {body.__name__} kernel could not get {wanted:,} bytes for a thread")
 
 
-@inlined
-def claim_task(plan: Any) -> int:
-    """0, 1, 2 and so on, each to one thread."""
-    return atomic_add(address_of(plan) - _HEADER + 8 * _NEXT_TASK, 1)
+@compiled
+def claim_task(plan: Any, thread: int, shares: int, runs: int, run_length: int) -> int:
+    """Each of `runs * run_length` tasks goes to one thread, and then all get -1.
+
+    Whole runs are dealt into adjacent shares, no more of them than threads, and each share is claimed in order. A
+    thread keeps to its own share, whose data its cache may hold, and then helps with whichever has most left.
+    """
+    counters, share = address_of(plan) - _HEADER - CACHE_LINE, thread % shares
+    while share >= 0:
+        task = share * runs // shares * run_length + atomic_add(counters - CACHE_LINE * share, 1)
+        if task < (share + 1) * runs // shares * run_length:
+            return task
+        share, most = -1, 0
+        for other in range(shares):
+            size = ((other + 1) * runs // shares - other * runs // shares) * run_length
+            left = size - atomic_load(counters - CACHE_LINE * other)
+            if left > most:
+                share, most = other, left
+    return -1
 
 
 @inlined

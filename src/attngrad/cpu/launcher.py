@@ -69,7 +69,7 @@ def _plan(
         KEY_TILE,
         block_tiles,
         -(-tiles // block_tiles),
-        threads,
+        min(threads, heads),
     )
     return plan, threads
 

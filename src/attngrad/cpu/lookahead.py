@@ -23,11 +23,11 @@ def expect_block(plan: Plan, lines: Pointer, array: int, block: Block, size: int
 @compiled
 def expect_next_task(plan: Plan, lines: Pointer, task: int, arrays: tuple[tuple[int, int], ...]) -> None:
     """Of the task that this thread is likely to claim: its first keys, and its rows of each (array, size)."""
-    if task + plan.wave < plan.heads * plan.blocks:
-        head, index = locate(plan, task + plan.wave)
+    if task + 1 < plan.heads * plan.blocks:
+        head, index = locate(plan, task + 1)
         first_row = index * plan.block_tiles * QUERY_TILE
         rows = min(plan.block_tiles * QUERY_TILE, plan.rows - first_row)
-        if plan.keys <= 2 * plan.key_tile:
+        if index == plan.blocks - 1:
             expect_keys(plan, lines, head, 0)
         for array, size in arrays:
             expect_rows(lines, query_table(plan, array, head), first_row, rows, 0, size)

@@ -72,10 +72,11 @@ def run_for_gradients(
         dbias[...] = 0
     row_gradients = np.empty((*q.shape[:-1], 2)) if by_rows or grads.sinks is not None else None
 
-    slots = min(threads if plan.blocks == 1 else 2 * threads, plan.heads)
-    wave = 1 if sharing == ACROSS_ROWS else plan.wave  # so that the order of additions is the same on any threads
-    plan = Plan._make((*plan[: Plan._fields.index("wave")], wave, 1, slots, sharing))
-    shared, counters = slots * slot_size(plan.keys, plan.key_size, plan.value_size), plan.heads * (plan.blocks + 1)
+    shares = plan.shares if sharing == UNSHARED else 1  # tasks that wait for each other must be claimed in order
+    slots = min(-(-(2 * threads - 1) // shares), -(-plan.heads // shares))
+    plan = Plan._make((*plan[: Plan._fields.index("shares")], shares, 1, slots, sharing))
+    shared = shares * slots * slot_size(plan.keys, plan.key_size, plan.value_size)
+    counters = plan.heads * (plan.blocks + 1)
     arrays = grads.q, grads.k, grads.v, dbias, row_gradients, *own
     run(body, plan, threads, problem, statistics, arrays, shared, counters)
 

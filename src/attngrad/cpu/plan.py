@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from attngrad.cpu.compiler import compiled, inlined
 from attngrad.cpu.host import LANES
-from attngrad.cpu.kernel import CACHE_LINE, extra_words, round_up
+from attngrad.cpu.kernel import CACHE_LINE, claim_task, extra_words, round_up
 from attngrad.cpu.ndarray import describe
 from attngrad.cpu.table import Table
 
@@ -41,10 +41,10 @@ class Plan(NamedTuple):
     key_tile: int
     block_tiles: int
     blocks: int  # in a head
-    wave: int  # heads whose tasks take turns, so that threads tend to work on different ones
+    shares: int  # of the heads, for `claim_task`
 
     splits: int = 1  # forward: the parts that a head's keys are divided into, each a task
-    slots: int = 0  # backward: how many heads' sums of dK and dV there is room for
+    slots: int = 0  # backward: for how many heads of a share there is room to sum dK and dV
     bias_sharing: int = 0  # backward: which tasks add to the same bias gradients
 
 
@@ -97,9 +97,14 @@ def key_table(plan: Plan, array: int, head: int) -> Table:
     return _table(plan, array if has(plan, array) else K, head, 1)
 
 
-@compiled
+@inlined
+def next_task(plan: Plan, thread: int) -> int:
+    """-1 at the end. With splits, it is `task * splits + split`."""
+    return claim_task(plan, thread, plan.shares, plan.heads, plan.blocks * plan.splits)
+
+
+@inlined
 def locate(plan: Plan, task: int) -> tuple[int, int]:
-    """(head, block). The last blocks come first: under a causal mask they are the longest."""
-    wave, within = divmod(task, plan.wave * plan.blocks)
-    step, member = divmod(within, min(plan.wave, plan.heads - wave * plan.wave))
-    return wave * plan.wave + member, plan.blocks - 1 - step
+    """(head, block). A head's last blocks come first: under a causal mask they are the longest."""
+    head, step = divmod(task, plan.blocks)
+    return head, plan.blocks - 1 - step

@@ -32,9 +32,9 @@ from attngrad.cpu.ir.product import add_product
 from attngrad.cpu.ir.storage import write
 from attngrad.cpu.ir.system import free, local_word
 from attngrad.cpu.ir.tile import Pointer, Tile, load, part, store, transposed
-from attngrad.cpu.kernel import allocate, claim_task, round_up, take_tile
+from attngrad.cpu.kernel import allocate, claim_thread_number, round_up, take_tile
 from attngrad.cpu.pattern import Pattern, hash_keys, hash_rows, is_kept, take_pattern
-from attngrad.cpu.plan import QUERY_TILE, SEED, K, Plan, Q, V, has, locate, query_table
+from attngrad.cpu.plan import QUERY_TILE, SEED, K, Plan, Q, V, has, locate, next_task, query_table
 from attngrad.cpu.scores import read_slopes, take_scoring
 from attngrad.cpu.table import cell, read_rows, write_rows
 from attngrad.cpu.tiles import clear
@@ -59,13 +59,13 @@ def _take_scratch(cursor: Pointer, plan: Plan, like: Real) -> tuple:
 
 @compiled
 def tangent(plan: Plan, like: Real) -> None:
-    cursor = local_word()
+    cursor, thread = local_word(), claim_thread_number(plan)
     _take_scratch(cursor, plan, like)
     memory = allocate(plan, cursor)
     view, scoring, pattern, q, k_sides, v_sides, scores, rows, tout, tlse = _take_scratch(cursor, plan, like)
     while memory:
-        task = claim_task(plan)
-        if task >= plan.heads * plan.blocks:
+        task = next_task(plan, thread)
+        if task < 0:
             break
         head, index = locate(plan, task)
         block = open_block(plan, view, head, index)

@@ -1,7 +1,7 @@
 """How the tasks of a backward pass add to the same gradients: in task order, one key tile behind each other.
 
-The sums therefore have the same bits on any number of threads, and no thread needs a dK and dV of its own. Tasks are
-claimed in order and wait only for earlier ones, so the earliest never waits.
+The sums therefore have the same bits on any number of threads, and no thread needs a dK and dV of its own. Tasks wait
+only for earlier ones of their share, which were claimed before them, so the earliest never waits.
 
 The counters hold, for each task, 1 + the key that it has reached (0 before it starts), and then, for each head,
 how many of its blocks are done (one more when its sums are written out).
@@ -55,12 +55,14 @@ def _await_above(address: int, bound: int) -> None:
 @compiled
 def open_sums(plan: Plan, head: int, index: int, thread: int, like: Real) -> KeySums:
     """The head's first task clears them. A head of one block borrows the thread's own slot, which is in its cache."""
-    slot, keys = thread if plan.blocks == 1 else head % plan.slots, round_up(plan.keys, LANES)
+    share = ((head + 1) * plan.shares - 1) // plan.heads
+    member, keys = head - share * plan.heads // plan.shares, round_up(plan.keys, LANES)
+    slot = thread if plan.blocks == 1 else share * plan.slots + member % plan.slots
     start = shared_address(plan) + slot * _slot_size(plan.keys, plan.key_size, plan.value_size) * size_of(like)
     k = tile_of(pointer_at(start, like), pitch_for(plan.key_size))
     v = tile_of(k[keys], pitch_for(plan.value_size))
     if index == plan.blocks - 1:
-        if plan.blocks > 1 and head >= plan.slots:
+        if plan.blocks > 1 and member >= plan.slots:
             _await_above(_head_counter(plan, head - plan.slots), plan.blocks)
         clear(k, keys, plan.key_size)
         clear(v, keys, plan.value_size)
@@ -75,9 +77,9 @@ def reach(plan: Plan, task: int, key: int) -> None:
 
 @compiled
 def await_turn(plan: Plan, task: int, first_key: int, settled: Pointer) -> None:
-    """Wait for earlier tasks that add where this one does to leave the key tile. All before `settled[0]` are done."""
-    if plan.blocks == 1 and plan.bias_sharing == UNSHARED:
-        return
+    """Wait for earlier tasks that add where this one does to leave the key tile. The search starts at `settled[0]`."""
+    if plan.bias_sharing == UNSHARED and not task - task % plan.blocks <= settled[0] <= task:
+        settled[0] = task - task % plan.blocks  # only the head's own blocks matter
     while atomic_load(counter(plan, settled[0])) > _DONE:
         settled[0] += 1
     for earlier in range(settled[0], task):
@@ -91,7 +93,7 @@ def _collide(plan: Plan, task: int, other_task: int) -> bool:
     (head, index), (other_head, other_index) = locate(plan, task), locate(plan, other_task)
     if head == other_head:
         return True
-    if plan.bias_sharing == UNSHARED or (plan.bias_sharing == ACROSS_HEADS and index != other_index):
+    if plan.bias_sharing == ACROSS_HEADS and index != other_index:
         return False
     return query_table(plan, DBIAS, head).address == query_table(plan, DBIAS, other_head).address
 
