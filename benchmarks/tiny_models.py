@@ -66,14 +66,15 @@ def has_attention(name):
 def shrunk(config, recipe):
     changes = {}
     for name, value in vars(config).items():
+        sizes = [size for pattern, size in recipe.items() if re.fullmatch(pattern, name)]
         if isinstance(value, transformers.PreTrainedConfig):
             changes[name] = shrunk(value, recipe)
         elif name.endswith("token_id") and isinstance(value, int | list) and _TOKENS.keys() <= recipe.keys():
             changes[name] = {"pad_token_id": 0, "eos_token_id": 2, "bos_token_id": 1}.get(name, VOCABULARY - 1)
-        elif type(value) in (int, float):
-            sizes = [size for pattern, size in recipe.items() if re.fullmatch(pattern, name)]
-            if sizes and value > 0:
-                changes[name] = min(value, sizes[0]) if "head_dim" not in name else sizes[0]
+        elif sizes and value is None and name in ("head_dim", "num_key_value_heads", "vocab_size"):
+            changes[name] = sizes[0]
+        elif sizes and type(value) in (int, float) and value > 0:
+            changes[name] = sizes[0] if "head_dim" in name else min(value, sizes[0])
     return type(config)(**changes)
 
 

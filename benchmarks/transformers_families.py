@@ -120,6 +120,11 @@ def judge(family, name):
             except Exception:  # the family itself lacks it
                 continue
             errors[check] = distance(run(ours), expected)
+            if errors[check] > TOLERANCE and check != "training" and eager._supports_sdpa:
+                # Recurrent layers may read left padding, where eager and sdpa disagree.
+                expected = run(tiny_models.build(family, name, recipe, "sdpa"))
+                del errors[check]
+                errors[f"{check} against sdpa"] = distance(run(ours), expected)
     except Exception as error:
         refused = "attngrad does not support" in str(error)
         return "refused" if refused else "DIFFERS", repr(error)[:300]
@@ -127,8 +132,8 @@ def judge(family, name):
     if calls and "input_ids" in inputs and "position_ids" in inspect.signature(ours.forward).parameters:
         try:
             details.append(f"packing {packing(ours)}")
-        except Exception:
-            details.append("packing untried")
+        except Exception as error:
+            details.append("packing " + ("refused by the model" if "packed" in str(error) else "untried"))
     return "DIFFERS" if max(errors.values()) > TOLERANCE else "same" if calls else "bypasses", ", ".join(details)
 
 

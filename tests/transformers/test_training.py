@@ -111,8 +111,10 @@ def test_an_exported_graph_runs_without_attngrad():
 
 
 @pytest.mark.usefixtures("no_tables")
-def test_needs_no_tensor_contents():
-    model = build("gemma2")
+@pytest.mark.parametrize("name", ["gemma2", "lfm2"])
+def test_needs_no_tensor_contents(name):
+    model = build(name)
     with FakeTensorMode(allow_non_fake_inputs=True):
         ids = torch.zeros(2, 9, dtype=torch.int64)
-        assert model(ids, attention_mask=torch.ones_like(ids)).logits.shape == (2, 9, model.config.vocab_size)
+        out = model(ids, attention_mask=torch.ones_like(ids), position_ids=torch.arange(9)[None])
+    assert out.logits.shape == (2, 9, model.config.vocab_size)

@@ -47,6 +47,7 @@ def attention_forward(
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
     seq_idx: Tensor | None = None,
+    attngrad_seq_idx: Tensor | None = None,
     position_ids: Tensor | None = None,
     output_attentions: bool | None = None,
     **others: Any,
@@ -64,7 +65,7 @@ def attention_forward(
     causal = bool(getattr(module, "is_causal", False) if is_causal is None else is_causal)
     if causal and attention_mask is None and is_causal is None and is_eager_only(type(module)):
         causal = False  # no implementation reads this layer's flag, and some such flags are wrong
-    packing = Packing(cu_seq_lens_q, cu_seq_lens_k, seq_idx, position_ids)
+    packing = Packing(cu_seq_lens_q, cu_seq_lens_k, attngrad_seq_idx if seq_idx is None else seq_idx, position_ids)
     options = visibility(attention_mask, packing, causal, sliding_window, query, key)
     options = {**options, "scale": scaling, "dropout": dropout, "softcap": softcap}
     if position_bias is not None:

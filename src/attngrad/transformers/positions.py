@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import masking_utils
 
+from attngrad.torch.lengths import readable
 from attngrad.transformers import documents
 from attngrad.transformers.mask import Placement
 from attngrad.transformers.models import NAME
@@ -55,4 +56,6 @@ def _add_seq_idx(names: list[str], model: Any, args: tuple[Any, ...], kwargs: di
     else:  # a mask of the user's own has the last word
         return None
     starts = documents.restarts(positions.expand(real.shape[0], -1) if positions.shape[0] == 1 else positions, real)
-    return None if documents.known_empty(starts) else (args, {**kwargs, "seq_idx": starts.cumsum(1, dtype=torch.int32)})
+    # Layers that cannot keep documents apart refuse `seq_idx`, so it is only for batches that are known to be packed.
+    name = "seq_idx" if readable(starts) else "attngrad_seq_idx"
+    return None if documents.known_empty(starts) else (args, {**kwargs, name: starts.cumsum(1, dtype=torch.int32)})
