@@ -1,6 +1,8 @@
 """Calls so small that Python takes most of their time, beside PyTorch's own attention.
 
-python benchmarks/torch_overhead.py
+OMP_PROC_BIND=true python benchmarks/torch_overhead.py
+
+Without that setting PyTorch's two threads may share a core, and its backward pass then takes milliseconds.
 """
 
 import functools
