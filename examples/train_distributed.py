@@ -31,9 +31,9 @@ class Block(nn.Module):
         self.register_buffer("slopes", 0.25 ** torch.arange(HEADS))
 
     def forward(self, x):
-        q, k, v = self.qkv(self.norm(x)).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
+        q, k, v = self.qkv(self.norm(x)).unflatten(-1, (3, HEADS, -1)).permute(1, 2, 0, 3)  # (heads, L, head size)
         heads = attention(q, k, v, causal=True, alibi=self.slopes, sinks=self.sinks, dropout=0.1)
-        x = x + self.mix(heads.transpose(1, 2).flatten(2))
+        x = x + self.mix(heads.transpose(0, 1).flatten(1))
         return x + self.mlp(x)
 
 
@@ -52,12 +52,12 @@ def train(wrap, length, steps, device):
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
 
     # Each token is the one before plus 1 or 2. Targets are shifted first and sharded after.
-    text = torch.randint(1, 3, (1, length + 1)).cumsum(-1).remainder(VOCABULARY).to(device)
-    tokens, targets = shard(text[:, :-1], dim=-1), shard(text[:, 1:], dim=-1)
+    text = torch.randint(1, 3, (length + 1,)).cumsum(0).remainder(VOCABULARY).to(device)
+    tokens, targets = shard(text[:-1], dim=0), shard(text[1:], dim=0)
 
     losses = []
     for step in range(1, steps + 1):
-        loss = functional.cross_entropy(model(tokens)[0], targets[0], reduction="sum") / length
+        loss = functional.cross_entropy(model(tokens), targets, reduction="sum") / length
         (loss * ranks).backward()  # the wrappers average the ranks' gradients, and these should add up
         optimizer.step()
         optimizer.zero_grad()

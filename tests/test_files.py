@@ -39,6 +39,17 @@ def test_a_missing_file_or_folder_is_named(tmp_path, name):
         write_arrays(tmp_path / "absent" / name, ARRAYS)
 
 
+@both_formats
+def test_a_new_file_has_the_usual_permissions_and_a_replaced_one_keeps_its_own(tmp_path, name):
+    path, usual = tmp_path / name, tmp_path / "usual"
+    usual.touch()
+    write_arrays(path, ARRAYS)
+    assert path.stat().st_mode == usual.stat().st_mode
+    path.chmod(0o640)
+    write_arrays(path, ARRAYS)
+    assert path.stat().st_mode & 0o777 == 0o640
+
+
 def test_other_formats_and_pickles_are_refused(tmp_path):
     with pytest.raises(ValueError, match=r"must end in \.npz or \.safetensors"):
         read_arrays(tmp_path / "a.pt")

@@ -63,6 +63,8 @@ def check_destination(path: Path, arrays: Iterable[NDArray | None]) -> None:
 def check_folder(path: Path) -> None:
     if not path.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
+    if path.is_dir():
+        raise IsADirectoryError(f"cannot write {path}: it is a folder")
 
 
 @contextmanager
@@ -71,9 +73,13 @@ def replacing(path: Path) -> Iterator[Path]:
     check_folder(path)
     draft = path.with_name(f".{secrets.token_hex(4)}.{path.name}")
     try:
+        draft.touch()
+        mode = (path if path.exists() else draft).stat().st_mode  # the old file's permissions, or a new file's
+        draft.chmod(0o600)
         yield draft
         with draft.open("rb+") as file:
             os.fsync(file.fileno())
+        draft.chmod(mode)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

@@ -94,14 +94,14 @@ def lose_the_last_rank(how):
     q, k, v = (shard(x).requires_grad_() for x in inputs())
     attention(q, k, v).sum().backward()  # loads the kernels, which the short time-out has no room for
     distributed.barrier()
-    out = attention(q, k, v, distributed.new_group(timeout=timedelta(seconds=3)))
+    out = attention(q, k, v, distributed.new_group(timeout=timedelta(seconds=5)))
     distributed.barrier()
     if distributed.get_rank() < distributed.get_world_size() - 1:
         out.sum().backward()
     elif how == "dies":
         os._exit(1)
     else:
-        time.sleep(5)
+        time.sleep(7)
 
 
 def example_losses(wrap):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+import attngrad
 from tests.conformance.cases import Case, Shape
 from tests.conformance.judge import assert_accurate
 from tests.conformance.route import DTYPES
@@ -45,9 +46,11 @@ def assert_no_errors(outcomes):
     ids=lambda value: getattr(value, "name", value),
 )
 def test_the_ranks_give_the_result_of_one_process(run, size, case, dtype):
+    call = case.build(DTYPES[dtype])
+    attngrad.attention_backward(*attngrad.attention_forward(call["q"], call["k"], call["v"]))  # compiles once for all
     outcomes = run(jobs.sharded_results, size, case, DTYPES[dtype])
     assert_no_errors(outcomes)
-    assert_accurate(outcomes[-1], case.build(DTYPES[dtype]))
+    assert_accurate(outcomes[-1], call)
 
 
 @pytest.mark.parametrize("wrapper", ["checkpoint", "compile"])
@@ -96,12 +99,19 @@ def test_second_derivatives_are_refused(run):
     assert all(isinstance(outcome, NotImplementedError) for outcome in run(jobs.differentiate_twice))
 
 
-@pytest.mark.parametrize("how", ["dies", "stalls"])
-def test_a_lost_rank_is_an_error_on_the_others(how):
-    with world(3) as run:
-        for outcome in run(jobs.lose_the_last_rank, how)[:2]:
-            assert isinstance(outcome, RuntimeError)
-            assert "another rank has died" in outcome.__notes__[0]
+def assert_told_of_the_loss(outcomes):
+    for outcome in outcomes[:-1]:
+        assert isinstance(outcome, RuntimeError)
+        assert "another rank has died" in outcome.__notes__[0]
+
+
+def test_a_stalled_rank_is_an_error_on_the_others(run):
+    assert_told_of_the_loss(run(jobs.lose_the_last_rank, "stalls"))
+
+
+def test_a_dead_rank_is_an_error_on_the_others():
+    with world(2) as run:
+        assert_told_of_the_loss(run(jobs.lose_the_last_rank, "dies"))
 
 
 def test_the_example_trains_alike_alone_under_ddp_and_under_fsdp(run):
