@@ -50,3 +50,10 @@ def test_shapes(case, dtype):
 def test_a_bias_that_tasks_share(shape):
     arguments = Case("shared bias", MANY_HEADS, ("causal", "sinks", "lse")).build(np.float32)
     assert_right_on_any_threads(arguments | {"bias": np.random.default_rng(0).standard_normal(shape, np.float32)})
+
+
+@pytest.mark.parametrize("triangle", [np.triu, np.tril])
+def test_tiles_whose_weights_all_vanish(triangle):
+    arguments = Case("vanishing", Shape((), 2, 2, 403, 403, 16, 9), ("dropout",)).build(np.float32)
+    bias = np.full((403, 403), -1e9, np.float32)
+    assert_right_on_any_threads(arguments | {"bias": bias - triangle(bias)})

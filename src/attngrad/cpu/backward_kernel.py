@@ -35,6 +35,7 @@ from attngrad.cpu.plan import (
 )
 from attngrad.cpu.scores import (
     adjust_scores,
+    has_weight,
     match,
     read_keys,
     read_slopes,
@@ -148,6 +149,8 @@ def backward(plan: Plan, like: Real) -> None:
                     expect_patch(plan, lines, array, block, patch, -1)
                 match(plan, weights, k, q, patch, score_factor(plan), lines)
                 adjust_scores(plan, weights, scoring, view, block, patch)
+                if not has_weight(weights, rows.largest, patch):
+                    continue
                 match(plan, dscores, v, dout, patch, plan.keep_factor, lines)
                 _softmax_backward(plan, weights, dscores, rows, pattern, patch)
                 add_bias_gradient(plan, dscores, view, block, patch)

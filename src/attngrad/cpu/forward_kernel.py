@@ -35,6 +35,7 @@ from attngrad.cpu.plan import (
 )
 from attngrad.cpu.scores import (
     adjust_scores,
+    has_weight,
     match,
     read_keys,
     read_slopes,
@@ -117,19 +118,21 @@ def forward(plan: Plan, like: Real) -> None:
                     expect_block(plan, lines, array, block, v_side.size)
             for tile in range(block.tiles):
                 patch = patch_of(plan, view, block, tile)
-                if patch.keys:
-                    expect_patch(plan, lines, BIAS, block, patch, 1)
-                    match(plan, weights, k, q, patch, score_factor(plan), lines)
-                    adjust_scores(plan, weights, scoring, view, block, patch)
-                    _softmax_step(plan, weights, running, pattern, patch)
-                    pair_rows(weights, patch.keys, patch.rows, plan.paired)
-                    out, values = part(running.out, patch.lane, 0), part(v, patch.offset >> plan.paired, 0)
-                    shape = (patch.rows, patch.keys, v_side.size)
-                    if plan.rows <= _ROWS_ONE_BY_ONE:
-                        _weigh_values(out, weights, values, shape, running.shrink, lines)
-                    else:
-                        turned = transposed(weights)
-                        shrink_and_add_product(out, turned, values, shape, running.shrink, plan.paired, lines)
+                if not patch.keys:
+                    continue
+                expect_patch(plan, lines, BIAS, block, patch, 1)
+                match(plan, weights, k, q, patch, score_factor(plan), lines)
+                adjust_scores(plan, weights, scoring, view, block, patch)
+                if not has_weight(weights, running.largest, patch):
+                    continue
+                _softmax_step(plan, weights, running, pattern, patch)
+                pair_rows(weights, patch.keys, patch.rows, plan.paired)
+                out, values = part(running.out, patch.lane, 0), part(v, patch.offset >> plan.paired, 0)
+                shape = (patch.rows, patch.keys, v_side.size)
+                if plan.rows <= _ROWS_ONE_BY_ONE:
+                    _weigh_values(out, weights, values, shape, running.shrink, lines)
+                else:
+                    shrink_and_add_product(out, transposed(weights), values, shape, running.shrink, plan.paired, lines)
 
         if plan.splits == 1 or _merge_splits(plan, running, block, task, split):
             _finish(plan, running, block)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from attngrad.cpu.compiler import compiled, inlined
 from attngrad.cpu.host import LANES
 from attngrad.cpu.ir.dots import set_dot_products
-from attngrad.cpu.ir.exponential import tanh
-from attngrad.cpu.ir.lanes import Real, fma, splat, to_real, where
+from attngrad.cpu.ir.exponential import tanh, vanishing_point
+from attngrad.cpu.ir.lanes import Real, count_lanes, fma, lane_numbers, splat, to_real, where
 from attngrad.cpu.ir.product import set_product
 from attngrad.cpu.ir.storage import read_number
 from attngrad.cpu.ir.tile import Pointer, Tile, load, part, pointer_at, size_of, tile_of
@@ -176,6 +176,17 @@ def adjust_scores(plan: Plan, scores: Tile, scoring: Scoring, view: View, block:
             if not view.is_real[patch.offset + key]:
                 for lane in lanes:
                     scores[key, lane] = -math.inf
+
+
+@compiled
+def has_weight(scores: Tile, largest: Pointer, patch: Patch) -> bool:
+    """False if every exp(score - largest) is 0, as under a bias of -1e9. Otherwise the first key usually tells."""
+    for lane in range(0, patch.rows, LANES):
+        top, real = load(largest, patch.lane + lane), lane_numbers() < patch.rows - lane
+        for key in range(patch.keys):
+            if count_lanes(real & (scores[key, lane] - top < vanishing_point(scores))) < count_lanes(real):
+                return True
+    return False
 
 
 @inlined

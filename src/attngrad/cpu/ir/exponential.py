@@ -8,7 +8,18 @@ import numpy as np
 from llvmlite import ir
 from numba.extending import intrinsic
 
-from attngrad.cpu.ir.emit import F32, Builder, Type, Typed, Value, call_overloaded, filled, multiply_add, retyped
+from attngrad.cpu.ir.emit import (
+    F32,
+    Builder,
+    Type,
+    Typed,
+    Value,
+    call_overloaded,
+    dtype_of,
+    filled,
+    multiply_add,
+    retyped,
+)
 
 
 @functools.cache
@@ -21,11 +32,22 @@ def _series(terms: int) -> list[float]:
     return series.tolist()
 
 
+def _floor(info: np.finfo) -> float:
+    return (1 - info.maxexp) * math.log(2)
+
+
+@intrinsic
+def vanishing_point(_: Any, like: Type) -> Typed:
+    """Below this, `exp` is exactly 0."""
+    dtype = dtype_of(like)
+    return dtype(like), lambda context, *_: context.get_constant(dtype, _floor(np.finfo(dtype.name)))
+
+
 def _split(builder: Builder, x: Value) -> tuple[Value, Value, Value]:
     """(power, fraction, series), where exp(x) = power * (1 + fraction * series) and power is 0 on underflow."""
     info, terms = (np.finfo(np.float32), 6) if x.type.element == F32 else (np.finfo(np.float64), 12)
     exponent_bias = info.maxexp - 1
-    floor = filled(x, -exponent_bias * math.log(2))
+    floor = filled(x, _floor(info))
     x = builder.select(builder.fcmp_ordered(">", floor, x), floor, x)  # keeps NaN
     log2_e, rounder = filled(x, 1 / math.log(2)), filled(x, 1.5 * 2.0**info.nmant + exponent_bias)
     whole = multiply_add(builder, x, log2_e, rounder)  # its low bits are now the result's exponent field
