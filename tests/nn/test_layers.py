@@ -117,6 +117,8 @@ def test_assigning_a_parameter_writes_in_place():
     block.params["attention.Wq"] = np.ones((12, 12))
     block.params["attention.Wq"] -= 0.25
     assert (array == 0.75).all()
+    block.attention.params = {"Wq": np.eye(12)}
+    assert np.trace(array) == array.sum() == 12
 
 
 @pytest.mark.parametrize(

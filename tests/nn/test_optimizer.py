@@ -40,6 +40,14 @@ def test_the_master_copy_gathers_updates_too_small_for_bfloat16():
     assert params["b"].tolist() == [0.875] * 3
 
 
+def test_weights_written_between_steps_replace_the_master_copy():
+    params = {"b": np.ones(2, "bfloat16")}
+    optimizer = nn.AdamW(params, 1e-3)
+    params["b"][0] = 3
+    optimizer.step({"b": np.ones(2, "bfloat16")})
+    np.testing.assert_allclose(optimizer.master["b"], [2.999, 0.999], rtol=1e-6)
+
+
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 def test_a_gradient_that_is_not_finite_changes_nothing(bad):
     params = {"a": np.ones(3), "b": np.ones(3)}

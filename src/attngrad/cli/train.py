@@ -94,6 +94,8 @@ def run(arguments: argparse.Namespace) -> int:
     alphabet = Alphabet.of(text)
     trainer = _resume(folder, text, alphabet, given) if arguments.resume else _begin(text, alphabet, DEFAULTS | given)
 
+    for draft in folder.glob(f".*.{FILE_NAME}"):  # what a kill in the middle of a save leaves
+        draft.unlink()
     step_seconds = _train(trainer, alphabet, folder, arguments.eval_every)
     if trainer.steps_done < trainer.recipe.steps:
         print(f"Stopped and saved at step {trainer.steps_done:,}; add --resume to go on.", file=sys.stderr)

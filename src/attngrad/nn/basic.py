@@ -96,7 +96,7 @@ class LayerNorm(Layer):
 
 
 class Activation(Layer):
-    """ "relu", or "gelu" in the tanh form that GPT-2 uses."""
+    """ReLU, or GELU in the tanh form that GPT-2 uses."""
 
     def __init__(self, kind: str = "gelu") -> None:
         if kind not in ("gelu", "relu"):

@@ -43,7 +43,7 @@ class Checkpoint:
     def save(self, folder: str | Path) -> None:
         """Replaces the folder's checkpoint in one step, so a crash leaves the last one whole."""
         run = {"config": asdict(self.config), "recipe": asdict(self.recipe), "text_digest": self.text_digest}
-        description = json.dumps(run | {"alphabet": self.alphabet.characters})
+        description = json.dumps(run | {"alphabet": self.alphabet.characters}, default=np.generic.item)
         metadata = {"format": FORMAT, "version": str(VERSION), "run": description}
         Path(folder).mkdir(parents=True, exist_ok=True)
         write_arrays(Path(folder, FILE_NAME), self.arrays, metadata | {"crc32": _checksum(description, self.arrays)})

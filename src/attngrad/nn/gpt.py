@@ -134,7 +134,7 @@ class GPT(Layer):
                     self.release()
                     logits = project(self._features(tokens, 0, {})[-1], self.head.T).astype(np.float64)
                 best = np.argsort(-logits, kind="stable")[:top_k]
-                token = rng.choice(best, p=softmax(logits[best] / temperature)) if temperature else best[0]
+                token = rng.choice(best, p=softmax(logits[best] / max(temperature, 1e-30))) if temperature else best[0]
                 tokens = np.append(tokens, token)
                 yield int(token)
 

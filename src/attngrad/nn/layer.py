@@ -56,9 +56,17 @@ class Layer:
         """A child's parameters join the layer's own, under the child's name."""
         self.children = children
         inherited = named({name: child.params for name, child in children.items()})
-        self.params: Parameters = Parameters({**(params or {}), **inherited})
+        self._params: Parameters = Parameters({**(params or {}), **inherited})
         self.training = True
         self._cache: dict[str, Any] | None = None
+
+    @property
+    def params(self) -> Parameters:
+        return self._params
+
+    @params.setter
+    def params(self, values: Mapping[str, ArrayLike]) -> None:
+        self._params.update(values)
 
     def kept(self) -> dict[str, NDArray]:
         """The arrays that are held for the backward pass, by name. One that two layers share is listed once."""

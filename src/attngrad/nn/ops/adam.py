@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attngrad.cpu.host import LANES
-from attngrad.cpu.ir.lanes import fma, splat, sqrt
+from attngrad.cpu.ir.lanes import fma, splat, sqrt, where
 from attngrad.cpu.ir.tile import load, store
 from attngrad.layout import wide_dtype
-from attngrad.nn.ops.rows import FLAT_WIDTH, READ, SUMS, UPDATE, WRITE, NoSettings, row_kernel, task_count
+from attngrad.nn.ops.rows import FLAT_WIDTH, READ, SUMS, UPDATE, NoSettings, row_kernel, task_count
 
 _SUM_WIDTH = 256
 
@@ -48,7 +48,7 @@ def adamw(rule: AdamRule, groups: Sequence[tuple[NDArray, ...]]) -> None:
         _adamw(rule, FLAT_WIDTH, *groups)
 
 
-@row_kernel(WRITE, UPDATE, READ, UPDATE, UPDATE)
+@row_kernel(UPDATE, UPDATE, READ, UPDATE, UPDATE)
 def _adamw(rule: AdamRule, row: int, width: int, arrays: Any) -> None:
     weights, master, gradients, means, squares = arrays
     for at in range(0, width, LANES):
@@ -56,7 +56,10 @@ def _adamw(rule: AdamRule, row: int, width: int, arrays: Any) -> None:
         mean = fma(load(means, at), rule.beta1, gradient * (1 - rule.beta1))
         square = fma(load(squares, at), rule.beta2, gradient * gradient * (1 - rule.beta2))
         change = mean * rule.step_size / (sqrt(square * rule.square_scale) + rule.epsilon)
-        updated = load(master, at) * rule.shrink - change
+        weight, exact = load(weights, at), load(master, at)
+        # A weight further from its master than rounding takes it was written by the user since the last step.
+        exact = where(abs(weight - exact) > fma(abs(exact), 2.0**-8, 2.0**-25), weight, exact)
+        updated = exact * rule.shrink - change
         store(means, at, mean)
         store(squares, at, square)
         store(master, at, updated)
