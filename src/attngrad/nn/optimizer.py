@@ -59,7 +59,7 @@ class AdamW:
         """Returns the gradients' norm before clipping. If that is not finite it raises, with nothing changed."""
         rate = self.learning_rate if learning_rate is None else learning_rate
         check_range("learning_rate", rate)
-        grads = {name: self._gradient(name, grads) for name in self.params}
+        grads = {name: _gradient(name, weights, grads) for name, weights in self.params.items()}
         norm = math.sqrt(ops.sum_of_squares(list(grads.values())))
         if not math.isfinite(norm):
             raise FloatingPointError(f"the gradients' norm is {norm} at step {self.steps + 1}; nothing was updated")
@@ -82,14 +82,14 @@ class AdamW:
         ops.adamw(rule, [it for it in groups if it[0].ndim <= 1])
         return norm
 
-    def _gradient(self, name: str, grads: Mapping[str, NDArray]) -> NDArray:
-        weights = self.params[name]
-        if name not in grads:
-            raise ValueError(f"grads has no entry for the parameter {name}")
-        gradient = np.asarray(grads[name])
-        if gradient.shape != weights.shape:
-            raise ValueError(f"the gradient of {name} has shape {gradient.shape}; expected {weights.shape}")
-        return as_floats(name, gradient if gradient.ndim else gradient[None])
+
+def _gradient(name: str, weights: NDArray, grads: Mapping[str, NDArray]) -> NDArray:
+    if name not in grads:
+        raise ValueError(f"grads has no entry for the parameter {name}")
+    gradient = np.asarray(grads[name])
+    if gradient.shape != weights.shape:
+        raise ValueError(f"the gradient of {name} has shape {gradient.shape}; expected {weights.shape}")
+    return as_floats(name, gradient if gradient.ndim else gradient[None])
 
 
 def warmup_cosine(step: int, steps: int, peak: float = 1e-3, floor: float = 1e-4, warmup: int = 100) -> float:

@@ -18,13 +18,12 @@ from attngrad.cpu.ir.product import add_product, set_product
 from attngrad.cpu.ir.storage import BFLOAT16, SIZE_BITS, STORAGE
 from attngrad.cpu.ir.system import free, local_word
 from attngrad.cpu.ir.tile import Pointer, Tile, part, pointer_at, size_of, tile_of, transposed
-from attngrad.cpu.kernel import allocate, claim_thread_number, extra_words, take_tile
+from attngrad.cpu.kernel import allocate, claim_task, claim_thread_number, extra_words, launch, take_tile
 from attngrad.cpu.ndarray import describe
 from attngrad.cpu.table import Table, read_rows, write_rows
 from attngrad.cpu.threads import thread_count
 from attngrad.cpu.tiles import pair_columns, pair_rows, transpose
 from attngrad.layout import wide_dtype
-from attngrad.nn.ops.tasks import next_task, run_tasks
 
 # (a, b): a is (rows, depth) and b (depth, columns), each dense or the transpose of a dense matrix.
 Factors: TypeAlias = tuple[NDArray, NDArray]
@@ -49,7 +48,6 @@ class _Products(NamedTuple):
     block_columns: int
     tasks: int
     threads: int
-    counters: int
 
 
 def matmul(a: NDArray, b: NDArray, row: NDArray | None = None) -> NDArray:
@@ -85,13 +83,13 @@ def _launch(factors: Sequence[Factors], added_rows: Sequence[NDArray | None], su
         for index, ((left, right), row) in enumerate(zip(factors, added_rows, strict=True)):
             words += id(left), id(right), id(results[0 if summed else index]), 0 if row is None else id(row)
         layout = len(results), count // len(results), not a.flags.c_contiguous, not b.flags.c_contiguous, STORAGE[dtype]
-        fields, tasks, threads = _plan(layout, rows, depth, columns, thread_count())
-        run_tasks(product, _Products, fields, wide_dtype(dtype), tasks, threads, words)
+        plan = _plan(layout, rows, depth, columns, thread_count())
+        launch(product, plan, wide_dtype(dtype), plan.threads, words)
     return results
 
 
 @functools.lru_cache(256)
-def _plan(layout: tuple[int, ...], rows: int, depth: int, columns: int, threads: int) -> tuple[tuple, int, int]:
+def _plan(layout: tuple[int, int, int, int, int], rows: int, depth: int, columns: int, threads: int) -> _Products:
     """Chooses the blocks that end soonest: large ones copy less, and equal ones share out well."""
     results, terms, *_, storage = layout
     threads = min(threads, 1 + results * terms * max(rows, LANES) * depth * columns // _WORK_A_THREAD)
@@ -109,7 +107,7 @@ def _plan(layout: tuple[int, ...], rows: int, depth: int, columns: int, threads:
 
     blocks = ((height, width) for height in sizes(rows, _BLOCK_ROWS) for width in sizes(columns, _BLOCK_COLUMNS))
     block, paired = min(blocks, key=cost), HAS_BFLOAT16_DOT and storage == BFLOAT16
-    return (*layout, paired, rows, depth, columns, *block), tasks(*block), threads
+    return _Products(*layout, paired, rows, depth, columns, *block, tasks(*block), min(threads, tasks(*block)))
 
 
 class _Block(NamedTuple):
@@ -134,13 +132,14 @@ def product(plan: _Products, like: Real) -> None:
     if not memory:
         return
     scratch, across = _carve(plan, cursor, like), -(-plan.columns // plan.block_columns)
-    task = next_task(plan, thread)
-    while task >= 0:
+    while True:
+        task = claim_task(plan, thread, plan.threads, plan.tasks, 1)
+        if task < 0:
+            break
         place, result = task // plan.results, task % plan.results
         top, left = place // across * plan.block_rows, place % across * plan.block_columns
         block = _Block(top, min(plan.block_rows, plan.rows - top), left, min(plan.block_columns, plan.columns - left))
         _fill_block(plan, part(tile_of(extra_words(plan), _TERM_WORDS), result, 0), block, scratch)
-        task = next_task(plan, thread)
     free(memory)
 
 

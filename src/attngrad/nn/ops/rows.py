@@ -20,11 +20,10 @@ from attngrad.cpu.ir.lanes import Real
 from attngrad.cpu.ir.storage import SIZE_BITS, read_lanes, read_number, write
 from attngrad.cpu.ir.system import call_address, free, local_word, record_at
 from attngrad.cpu.ir.tile import Pointer, Tile, address_of, load, pointer_at, size_of, store, tile_of
-from attngrad.cpu.kernel import allocate, claim_thread_number, extra_words, round_up, take
+from attngrad.cpu.kernel import allocate, claim_task, claim_thread_number, extra_words, launch, round_up, take
 from attngrad.cpu.ndarray import describe
 from attngrad.cpu.threads import thread_count
 from attngrad.layout import wide_dtype
-from attngrad.nn.ops.tasks import next_task, run_tasks
 
 FLAT_WIDTH = 1024  # an element-wise formula takes its arrays as rows of this many, and a shorter last one
 _TASK_SIZE = 16384  # numbers of each array
@@ -50,7 +49,6 @@ class _Rows(NamedTuple):
     task_rows: int
     tasks: int
     threads: int
-    counters: int
 
 
 def row_kernel(*uses: int) -> Callable[[Any], Callable[..., None]]:
@@ -64,12 +62,14 @@ def row_kernel(*uses: int) -> Callable[[Any], Callable[..., None]]:
             dtype = wide_dtype(groups[0][0].dtype)
             function, layout = _compile(formula, settings.__class__, len(uses), dtype)
             words, tasks = [*uses, *memoryview(layout.pack(*settings)).cast("q")], 0
-            plan = function.address, len(uses), len(words), width, _task_rows(width)
+            groups_at = len(words)
             for group in groups:
                 first, size = tasks, group[0].size
                 tasks += task_count(size, width)
                 words += first, tasks, size, *map(id, group)
-            run_tasks(layers, _Rows, plan, dtype, tasks, threads or thread_count(), words)
+            if threads := min(threads or thread_count(), tasks):
+                plan = _Rows(function.address, len(uses), groups_at, width, _task_rows(width), tasks, threads)
+                launch(layers, plan, dtype, threads, words)
 
         return run
 
@@ -131,14 +131,16 @@ def layers(plan: _Rows, like: Real) -> None:
     uses = extra_words(plan)
     frame[_SETTINGS] = address_of(uses) + 8 * plan.arrays
     groups = tile_of(pointer_at(address_of(uses) + 8 * plan.groups_at, uses), _ARRAYS + plan.arrays)
-    task, index = next_task(plan, thread), 0
-    while task >= 0:
+    index = 0
+    while True:
+        task = claim_task(plan, thread, plan.threads, plan.tasks, 1)
+        if task < 0:
+            break
         if task < groups[index][_FIRST_TASK]:
             index = 0
         while task >= groups[index][_END_TASK]:
             index += 1
         _run_task(plan, groups[index], task - groups[index][_FIRST_TASK], frame, copies)
-        task = next_task(plan, thread)
     free(memory)
 
 
