@@ -29,6 +29,7 @@ from attngrad.nn.text import read_text
 from attngrad.nn.trainer import check_text_size
 
 PRECISIONS = {"fp32": "float32", "mixed": "bfloat16"}
+PLOT_NAME = "loss.svg"
 SAVE_SECONDS = 60
 DEFAULTS = (
     asdict(GPTConfig(vocab=1, length=64, layers=4, heads=4, width=128)) | asdict(Recipe()) | {"precision": "fp32"}
@@ -94,7 +95,7 @@ def run(arguments: argparse.Namespace) -> int:
     alphabet = Alphabet.of(text)
     trainer = _resume(folder, text, alphabet, given) if arguments.resume else _begin(text, alphabet, DEFAULTS | given)
 
-    for draft in folder.glob(f".*.{FILE_NAME}"):  # what a kill in the middle of a save leaves
+    for draft in [*folder.glob(f".*.{FILE_NAME}"), *folder.glob(f".*.{PLOT_NAME}")]:  # left by a kill during a save
         draft.unlink()
     step_seconds = _train(trainer, alphabet, folder, arguments.eval_every)
     if trainer.steps_done < trainer.recipe.steps:
@@ -109,7 +110,7 @@ def run(arguments: argparse.Namespace) -> int:
         "step_ms": 1e3 * statistics.median(step_seconds) if step_seconds else None,
         "seconds": time.perf_counter() - start,
         "checkpoint": str(folder / FILE_NAME),
-        "plot": str(folder / "loss.svg"),
+        "plot": str(folder / PLOT_NAME),
     }
     if arguments.json:
         print_json(figures)
@@ -137,8 +138,8 @@ def _begin(text: str, alphabet: Alphabet, settings: dict[str, Any]) -> Trainer:
 def _check_memory(config: GPTConfig, batch: int, precision: str) -> None:
     """The system would grant the memory a piece at a time, and kill the process on the way."""
     shape = memory.GPTShape(config.layers, config.heads, config.width, config.vocab)
-    plan = {"batch": batch, "length": config.length, "attention": config.attention, "recompute": config.recompute}
-    needed = memory.account(shape, precision=precision, **plan).peak
+    plan: dict[str, Any] = {name: getattr(config, name) for name in ("length", "attention", "recompute")}
+    needed = memory.account(shape, batch=batch, precision=precision, **plan).peak
     present = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else math.inf
     if needed > present:
         raise MemoryError(
@@ -175,7 +176,7 @@ def _train(trainer: Trainer, alphabet: Alphabet, folder: Path, eval_every: int) 
     def save() -> float:
         Checkpoint.of(trainer, alphabet).save(folder)
         if trainer.losses:
-            with replacing(folder / "loss.svg") as draft:
+            with replacing(folder / PLOT_NAME) as draft:
                 draft.write_text(loss_svg(trainer.losses, trainer.held_out_losses), "utf-8")
         return time.perf_counter()
 
