@@ -13,7 +13,7 @@ import attngrad.transformers
 from attngrad.bench import cpu_name, interleaved
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SECONDS = 12
+SECONDS = 10
 
 
 def load(kind, name, implementation):

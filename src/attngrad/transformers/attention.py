@@ -71,7 +71,10 @@ def attention_forward(
     if position_bias is not None:
         position_bias, additive_mask = position_bias[(None,) * (4 - position_bias.ndim)], options.get("bias")
         options["bias"] = position_bias if additive_mask is None else position_bias + additive_mask
-    return _attend(query, key, value, s_aux if sinks is None else sinks, options).transpose(1, 2).contiguous(), None
+    sinks = s_aux if sinks is None else sinks
+    if sinks is None and fallback.suits_step(query, key, value, options):
+        return fallback.step(query, key, value, options), None
+    return _attend(query, key, value, sinks, options).transpose(1, 2).contiguous(), None
 
 
 def _check_ignorable(module: torch.nn.Module, name: str, mask: Any) -> None:
@@ -90,8 +93,6 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, opt
         return fallback.attend(query, key, value, sinks, options)
     if torch.compiler.is_exporting() or torch.jit.is_tracing():  # the graph must run without us
         return fallback.attend(query, key, value, sinks, options)
-    if sinks is None and fallback.suits_step(query, key, value, options):
-        return fallback.step(query, key, value, options)
     if sinks is None or sinks.ndim == 1:
         options["sinks"] = sinks
         return attend(query, key, value, False, None, options)

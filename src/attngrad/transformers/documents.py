@@ -57,6 +57,8 @@ def _in_self_attention(packing: Packing, tokens: Tokens) -> Ids | None:
     positions, seq_idx = per_query(packing.position_ids, tokens), per_query(packing.seq_idx, tokens)
     if positions is None and seq_idx is None and packing.cu_seq_lens_q is None:
         return None
+    if queries == 1 and positions is not None and not packed_cache and known_empty(positions == 0):
+        return None
     among_queries = torch.arange(keys, device=device) - offset
     real = (
         torch.ones((batch, keys), dtype=torch.bool, device=device) if key_mask is None else key_mask.expand(batch, -1)

@@ -43,7 +43,7 @@ def suits_step(query: Tensor, key: Tensor, value: Tensor, options: Options) -> b
 
 
 def step(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
-    """For one query. The heads that share keys go in as the rows of one head, so that the keys are read once."""
+    """(B, 1, H, D). The heads that share keys go in as the rows of one head, so that the keys are read once."""
     batch, heads, _, size = query.shape
     mask, key_mask = options.get("bias"), options.get("key_mask")
     if key_mask is not None:
@@ -56,4 +56,4 @@ def step(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
             .reshape(-1, key.shape[1], heads // key.shape[1], mask.shape[3])
         )
     out = _pytorch_attention(query.reshape(batch, key.shape[1], -1, size), key, value, mask, scale=options["scale"])
-    return out.reshape(batch, heads, 1, size)
+    return out.reshape(batch, 1, heads, size)

@@ -84,6 +84,8 @@ class Mask:
 
     def _pattern(self, padding: Tensor | None, positions: Tensor | None, packed: bool) -> Pattern | None:
         """None unless the function is made of transformers' own windows, chunks and packing."""
+        if self.function is masking_utils.causal_mask_function:  # the usual one, at every step of generation
+            return Pattern(None, 0, () if self.ids is None else (self.ids,))
         batch, queries, keys, offset, _, device, _ = self.tokens
         query_index = torch.arange(queries, device=device)[None] + (offset + self.first_key)
         key_index = torch.arange(keys, device=device)[None] + self.first_key
