@@ -4,10 +4,11 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
+import triton
 
 import attngrad
 from attngrad import dropout
-from attngrad.gpu import passes, tiles
+from attngrad.gpu import launch, passes, tiles
 from attngrad.problem import Forward, Problem, Settings
 from tests.conformance.cases import Case, Shape
 from tests.conformance.interfaces import through_torch
@@ -107,6 +108,12 @@ def test_numbers_at_the_edge_of_32_bits(options):
         np.testing.assert_allclose(result, exact[name], atol=1e-5, err_msg=name)
 
 
+def test_both_passes_round_a_score_alike():
+    # A lone key's weight is exactly 1 only if the backward pass meets the same score again.
+    arguments = Case("alike", Shape((), 4, 4, 1, 1, 48, 3)).build(np.float32)
+    np.testing.assert_array_equal(route(**arguments)["dv"], arguments["dout"])
+
+
 def test_dropout_follows_mapped_seeds_and_the_starts_of_shards():
     # With equal scores and an identity matrix for v, the output is the dropped weights themselves.
     q, k, v = torch.zeros(2, 3, 1, 5, 4), torch.zeros(2, 3, 1, 7, 4), torch.eye(7).expand(2, 3, 1, 7, 7)
@@ -125,6 +132,22 @@ def test_unserved_calls_still_get_the_right_answer(dtype, head_size, monkeypatch
     options = ("causal", "bias", "sinks", "key_mask", "dropout", "lse")
     arguments = Case("host", Shape((2,), 2, 1, 5, 7, head_size, 3), options).build(dtype)
     assert_accurate(route(**arguments), arguments)
+
+
+def test_tiles_shrink_until_they_fit_in_shared_memory(monkeypatch):
+    start, room = launch._start, 1
+
+    def start_if_it_fits(*arguments, num_stages, **options):
+        if num_stages > room:
+            raise triton.OutOfResources(num_stages, room, "shared memory")
+        return start(*arguments, num_stages=num_stages, **options)
+
+    monkeypatch.setattr(launch, "_start", start_if_it_fits)
+    arguments = Case("shrunk", Shape((), 1, 1, 5, 7)).build(np.float16)
+    assert_accurate(route(**arguments), arguments)
+    room = 0
+    with pytest.raises(triton.OutOfResources):
+        route(**arguments)
 
 
 def test_cpu_tensors_need_the_interpreter(monkeypatch):

@@ -36,9 +36,14 @@ def widen(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def matmul(a: tl.tensor, b: tl.tensor, total: tl.tensor | None, tf32: tl.constexpr) -> tl.tensor:
     """total + a @ b, summed in float32."""
-    if INTERPRETED:  # it would multiply the bits of bfloat16 as integers
-        a, b = a.to(tl.float32), b.to(tl.float32)
-    return tl.dot(a, b, total, input_precision="tf32" if tf32 else "ieee")
+    if INTERPRETED:
+        # It would multiply the bits of bfloat16 as integers. It would also sum q·k and k·q in different orders,
+        # where a GPU does not, and the backward pass relies on meeting the forward pass's scores again.
+        a, b = a.to(tl.float32).to(tl.float64), b.to(tl.float32).to(tl.float64)
+        result = (tl.dot(a, b, out_dtype=tl.float64) + (0 if total is None else total)).to(tl.float32)
+    else:
+        result = tl.dot(a, b, total, input_precision="tf32" if tf32 else "ieee")
+    return result
 
 
 @triton.jit

@@ -91,7 +91,10 @@ def query_gradients(
     largest = tl.where(blind, float("inf"), tl.load(address(statistics, batch, head, queries, 0), inside, 0.0))
     inverse = tl.div_rn(1.0, tl.where(blind, 1.0, total))
     normaliser = inverse if q.dtype == tl.float32 else tl.log2(inverse)
-    mean = tl.sum(do.to(tl.float32) * load_rows(out, batch, head, queries, inside, call.value_size).to(tl.float32), 1)
+    # The order of this sum follows the strides, and a float32 `out` has q's. In float64 the order leaves no trace.
+    wide: tl.constexpr = tl.float64 if q.dtype == tl.float32 else tl.float32
+    o = load_rows(out, batch, head, queries, inside, call.value_size)
+    mean = tl.sum(do.to(wide) * o.to(wide), 1).to(tl.float32)
     if dlse is not None:
         mean -= tl.load(address(dlse, batch, head, queries, 0), inside, 0.0).to(tl.float32)
     mean = tl.where(blind, 0.0, mean)

@@ -13,19 +13,19 @@ from attngrad.gpu.arithmetic import INTERPRETED
 from attngrad.gpu.backward_kernels import bias_gradients, key_gradients, query_gradients
 from attngrad.gpu.call import batch_shape, table
 from attngrad.gpu.forward_kernel import attend
-from attngrad.gpu.launch import Launcher, architecture
+from attngrad.gpu.launch import Launcher
 from attngrad.gpu.tiles import MAX_ROW_BYTES
 from attngrad.problem import Forward, Gradients, Problem
 
 
 def unserved(q: Tensor, v: Tensor) -> str | None:
-    """Why the kernels cannot serve a call, or None if they can."""
+    """Why the kernels cannot serve a call, or None if they can. `torch.compile` traces this."""
     if q.dtype is torch.float64:
         return "float64"
     limit = MAX_ROW_BYTES // q.element_size()
     if max(q.shape[-1], v.shape[-1]) > limit:
         return f"{str(q.dtype).removeprefix('torch.')} head sizes over {limit}"
-    if q.is_cuda and (torch.version.hip or architecture(q.device) < 80):
+    if q.is_cuda and (torch.version.hip or torch.cuda.get_device_properties(q.device).major < 8):
         return "GPUs other than NVIDIA's Ampere (sm_80) and later"
     return None
 
