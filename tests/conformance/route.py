@@ -3,6 +3,7 @@
 import functools
 import importlib
 import math
+import warnings
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -46,8 +47,15 @@ def map_arrays(convert, options):
 
 @functools.cache
 def all_routes():
-    files = sorted(Path(__file__).with_name("routes").glob("*.py"))
-    return [route for file in files for route in importlib.import_module(f"{__package__}.routes.{file.stem}").ROUTES]
+    routes = []
+    for file in sorted(Path(__file__).with_name("routes").glob("*.py")):
+        try:
+            routes += importlib.import_module(f"{__package__}.routes.{file.stem}").ROUTES
+        except ModuleNotFoundError as error:
+            if error.name != "jax":  # which a GPU machine often lacks
+                raise
+            warnings.warn(f"the routes of {file.name} are left out: {error}", stacklevel=1)
+    return routes
 
 
 def on_routes(*dtypes, scores=0):

@@ -116,7 +116,7 @@ def test_a_dead_rank_is_an_error_on_the_others():
 
 def test_the_example_trains_alike_alone_under_ddp_and_under_fsdp(run):
     with world(1) as run_alone:
-        (alone,) = run_alone(jobs.example_losses, "ddp")
+        (alone,) = run_alone(jobs.example_losses, "fsdp")  # which frees the storage of sinks that the kernel has read
     assert alone[-1] < 0.8 * alone[0]
     for wrap in "ddp", "fsdp":
         outcomes = run(jobs.example_losses, wrap)
