@@ -30,6 +30,7 @@ FAMILIES = {
     "RobertaForSequenceClassification": _TEXT,
     "T5ForConditionalGeneration": _T5,
     "BartForConditionalGeneration": _BART,
+    "MarianMTModel": _BART,
     "ViTForImageClassification": _SIZES | {"image_size": 72, "patch_size": 8},
     "ResNetForImageClassification": {"hidden_sizes": [16, 32], "depths": [1, 2], "embedding_size": 8},
     "MixtralForCausalLM": _DECODER | {"num_local_experts": 5},

@@ -1,6 +1,7 @@
 """Measures a real training step on the CPU, with nothing shared with the trace."""
 
 import itertools
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,18 @@ class Measured(NamedTuple):
     peak: int
 
 
+@contextmanager
+def one_thread():
+    """Kernels take scratch memory for each thread, which beside a tiny model would tie the peak to the machine."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+@one_thread()
 def measure(model, compute_loss, *, autocast=False, optimizer=torch.optim.AdamW, accumulate=False):
     """Saved bytes from autograd's hooks, and the peak of a second step from the allocator's own events."""
     model.train()

@@ -1,6 +1,8 @@
 """How `attngrad memory` prints a ledger."""
 
+import io
 import re
+import sys
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -12,8 +14,9 @@ from attngrad.cli.display import console, format_bytes, table
 from attngrad.memory import Entry, Ledger
 from attngrad.memory.capacity import CUDA_CONTEXT, SLACK_PERCENT
 
-_BAR_WIDTH = 32
-_ASSUMED = "batch", "length", "precision", "optimizer", "attention", "target"
+_BAR_WIDTH = 30
+_ASSUMED = "precision", "optimizer", "target"
+_ASSUMED_FOR_ACTIVATIONS = "batch", "length", "attention"
 
 
 class Advice(NamedTuple):
@@ -51,9 +54,11 @@ def show(
     if advice is not None:
         parts += [_verdict(ledger, advice), *([_remedies(advice.remedies)] if advice.remedies else [])]
     parts.append(_notes(ledger))
+    if isinstance(sys.stdout, io.TextIOWrapper):  # not every encoding has the signs in the backward rules
+        sys.stdout.reconfigure(errors="replace")
     terminal = console()
     for part in parts:
-        terminal.print(part, end="\n" if isinstance(part, (str, Text)) else "")
+        terminal.print(part)
         if part is not parts[-1]:
             terminal.print()
 
@@ -62,7 +67,8 @@ def _heading(ledger: Ledger, given: Collection[str]) -> str:
     plan, trainable = ledger.plan, ledger.state.trainable
     lines = [f"{ledger.model.description}: {ledger.parameters:,} parameters"]
     lines[0] += f", of which {trainable:,} train" if trainable != ledger.parameters else ""
-    assumed = {name: getattr(plan, name) for name in _ASSUMED if name not in given}
+    relevant = _ASSUMED_FOR_ACTIVATIONS + _ASSUMED if ledger.entries else _ASSUMED
+    assumed = {name: getattr(plan, name) for name in relevant if name not in given}
     if plan.quantize and "quantize" not in given:
         assumed["quantize"] = plan.quantize
     if plan.zero and "devices" not in given:
@@ -99,15 +105,10 @@ def _bar(nbytes: int, longest: int) -> str:
 
 def _grouped_layers(ledger: Ledger) -> dict[str, int]:
     """Numbered layers that keep the same bytes share a row."""
-    if ledger.entries[0].copies != max(entry.copies for entry in ledger.entries):
-        copies = {entry.layer: entry.copies for entry in ledger.entries}
-        groups = {
-            (layer, nbytes // copies[layer]): [layer] * copies[layer] for layer, nbytes in ledger.by_layer.items()
-        }
-    else:
-        groups = {}
-        for layer, nbytes in ledger.by_layer.items():
-            groups.setdefault((_unnumbered(layer), nbytes), []).append(layer)
+    copies = {entry.layer: entry.copies for entry in ledger.entries}
+    groups: dict[tuple[str, int], list[str]] = {}
+    for layer, nbytes in ledger.by_layer.items():
+        groups.setdefault((_unnumbered(layer), nbytes // copies[layer]), []).extend([layer] * copies[layer])
     return {
         f"{name} ({len(layers)} × {format_bytes(each)})" if len(layers) > 1 else layers[0]: each * len(layers)
         for (name, each), layers in groups.items()

@@ -105,10 +105,9 @@ def _checked(fields: dict[str, Any], source: str) -> dict[str, Any]:
 
 def _check_heads(config: Any, fields: dict[str, Any], source: str) -> None:
     """Some families would round the head size down in silence."""
-    width, heads, key_heads, size = (
-        getattr(config, name, None)
-        for name in ("hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim")
-    )
+    names = "hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim"
+    # Not by getattr, which raises for a size that varies from layer to layer.
+    width, heads, key_heads, size = (vars(config).get(config.attribute_map.get(name, name)) for name in names)
     if isinstance(width, int) and isinstance(heads, int):
         has_own_size = size not in (None, width // heads) or any(re.search("head_dim|d_kv", key) for key in fields)
         if width % heads and not has_own_size:

@@ -3,7 +3,6 @@
 import numbers
 import os
 import sys
-from collections.abc import Callable
 from typing import Any
 
 from attngrad.arguments import type_name
@@ -13,14 +12,14 @@ from attngrad.memory.ledger import Ledger
 from attngrad.memory.plan import Plan
 
 
-def account(model: Any, *, inputs: Any = None, loss: Callable[[Any], Any] | None = None, **options: Any) -> Ledger:
+def account(model: Any, *, inputs: Any = None, loss: Any = None, **options: Any) -> Ledger:
     """The ledger of one training step, under the options of `Plan`.
 
     A parameter count, a `GPTShape` or an `attngrad.nn.GPTConfig` is worked out from formulas.
 
     These are traced: a transformers config (an object, a dict, a file, a folder or a hub name), a transformers model,
     and any `nn.Module` with `inputs`. Those are a tensor, a tuple or a dict, or a function from a batch and a length
-    to one. `loss` turns the module's output into a number.
+    to one. `loss` is a function that turns the module's output into a number.
     """
     if _is_instance(model, "torch.nn", "Module") and inputs is not None:
         from attngrad.memory.trace.modules import GivenModule

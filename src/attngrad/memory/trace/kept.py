@@ -25,6 +25,8 @@ _KINDS_BY_MODULE = {
         "feed-forward": r"mlp|feed_?forward|ffn|expert|moe|intermediate|densereludense|\b(fc|linear)\d|\d\.output\b",
         "embedding": "embed",
         "loss": "head|classifier|cls|score",
+        "convolution": "convolution",
+        "activation": "activation|[rg]elu|silu",
     }.items()
 }
 
@@ -92,7 +94,7 @@ def _kind(rule: str, module: str, path: str) -> str:
     for word, kind in _KINDS_BY_RULE.items():
         if word in rule:
             return kind
-    for text in module, path:
+    for text in module, path, rule:
         for kind, pattern in _KINDS_BY_MODULE.items():
             if pattern.search(text):
                 return kind

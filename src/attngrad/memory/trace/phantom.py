@@ -79,6 +79,9 @@ class Phantom(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Phantom({self.sketch.shape}, {self.sketch.dtype})"
 
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if self.ndim == 0 else repr(self)
+
     def tolist(self) -> Any:
         return self.item() if self.ndim == 0 else [row.tolist() for row in self]
 

@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import re
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -22,7 +21,6 @@ from attngrad.memory.trace.phantom import phantom_parameter, stand_in
 from attngrad.memory.trace.step import MAX_TOKENS, TracedModel
 
 _IMPLEMENTATIONS = {"plain": "eager", "sdpa": "sdpa", "fused": "attngrad"}
-_LANGUAGE_MODEL = re.compile("CausalLM|MaskedLM|LMHead|ConditionalGeneration|ForPreTraining")
 _MAX_CHUNKS = 2**12
 
 
@@ -34,8 +32,9 @@ class Pretrained(TracedModel):
         self._config, self._given, self._text = config, given, config.get_text_config()
         self._class = model_class(config) if given is None else type(getattr(given, "get_base_model", lambda: given)())
         self.description = self._class.__name__
-        takes_tokens = "input_ids" in inspect.signature(self._class.forward).parameters
-        self._input = self._class.main_input_name if not takes_tokens else "input_ids"
+        self._arguments = inspect.signature(self._class.forward).parameters
+        self._input = "input_ids" if "input_ids" in self._arguments else self._class.main_input_name
+        self._has_loss = True  # until a trace shows otherwise
         self._has_length = self._input in ("input_ids", "input_values") or config.is_encoder_decoder
         positions = ("max_target_positions", "max_position_embeddings")
         self._positions = next((n for name in positions if (n := getattr(self._text, name, None) or 0) > 0), None)
@@ -64,7 +63,7 @@ class Pretrained(TracedModel):
         return min(max(usable, plan.length), MAX_TOKENS // plan.batch)
 
     def notes(self, plan: Plan) -> list[str]:
-        notes = []
+        notes = [] if self._has_loss else ["The model gave no loss, so the sum of its output stands in for one."]
         if not self._has_length:
             notes.append("The model's config fixes the size of its input, so length changes nothing.")
         elif self._positions and plan.length > self._positions:
@@ -102,7 +101,8 @@ class Pretrained(TracedModel):
         return model
 
     def _from_config(self, plan: Plan) -> nn.Module:
-        dtype, attention = getattr(torch, PRECISIONS[plan.precision].weights), _IMPLEMENTATIONS[plan.attention]
+        dtype = getattr(torch, PRECISIONS[plan.precision].weights)
+        attention = None if plan.attention == "sdpa" else _IMPLEMENTATIONS[plan.attention]  # None: sdpa where it can
         hub_kernels = require("transformers.integrations.hub_kernels", "Tracing a config")
         no_kernels = mock.patch.object(
             hub_kernels, "get_kernel", side_effect=ImportError("a trace runs no remote code")
@@ -124,9 +124,9 @@ class Pretrained(TracedModel):
     def inputs(self, model: Any, plan: Plan) -> dict[str, Any]:
         name, config = self.description, self._config
         inputs = {self._input: self._main_input(plan, model.dtype)}
-        if "use_cache" in inspect.signature(self._class.forward).parameters:
+        if "use_cache" in self._arguments:
             inputs["use_cache"] = False
-        if _LANGUAGE_MODEL.search(name) or name.endswith("EncoderDecoderModel"):
+        if "labels" in self._arguments and model.get_output_embeddings() is not None:
             inputs["labels"] = inputs["input_ids"] if "input_ids" in inputs else self._tokens(plan)
         elif name.endswith("ForTokenClassification"):
             inputs["labels"] = torch.zeros(plan.batch, plan.length, dtype=torch.int64)
@@ -136,7 +136,7 @@ class Pretrained(TracedModel):
             one_of_many = config.num_labels > 1 and config.problem_type in (None, "single_label_classification")
             shape, dtype = ((), torch.int64) if one_of_many else ((config.num_labels,), model.dtype)
             inputs["labels"] = torch.zeros(plan.batch, *shape, dtype=dtype)
-        elif config.is_encoder_decoder and "decoder_input_ids" in inspect.signature(self._class.forward).parameters:
+        elif config.is_encoder_decoder and "decoder_input_ids" in self._arguments:
             inputs["decoder_input_ids"] = self._tokens(plan)
         return inputs
 
@@ -165,7 +165,9 @@ class Pretrained(TracedModel):
 
     def loss(self, model: Any, inputs: dict[str, Any], plan: Plan) -> Tensor:
         if not plan.loss_chunk:
-            return loss_of(model(**inputs))
+            output = model(**inputs, return_dict=True)
+            self._has_loss = output.get("loss") is not None
+            return loss_of(output)
         head = model.get_output_embeddings()
         if head is None or "labels" not in inputs:
             raise ValueError(f"a chunked loss is for language models, and {self.description} has no vocabulary layer")

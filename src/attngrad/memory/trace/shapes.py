@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from torch.utils.flop_counter import flop_registry
 
 aten = torch.ops.aten
+_SAME_ON_ANY_DEVICE = aten.select_backward.default, aten.slice_backward.default
 
 
 class Layout(NamedTuple):
@@ -52,9 +54,12 @@ class ValuesNeeded(Exception):
 
 def infer(operator: OpOverload, args: Any, kwargs: Any, tensors: list[Any]) -> Outcome:
     """Run PyTorch's own shape rule. `tensors` are those among the arguments, in order, each with a `.sketch`."""
-    mode = FakeTensorMode(allow_fallback_kernels=False)
-    mode.cache_enabled = False
-    fakes = [FakeTensor(mode, tensor.sketch.empty("meta"), torch.device("cpu")) for tensor in tensors]
+    fakes = [tensor.sketch.empty("meta") for tensor in tensors]
+    mode: Any = nullcontext()
+    if not (operator.is_view or operator in _SAME_ON_ANY_DEVICE):  # fake tensors know the device, but are far slower
+        mode = FakeTensorMode(allow_fallback_kernels=False)
+        mode.cache_enabled = False
+        fakes = [FakeTensor(mode, fake, torch.device("cpu")) for fake in fakes]
     remaining = iter(fakes)
     args, kwargs = tree_map_only(Tensor, lambda _: next(remaining), (args, kwargs))
     if kwargs.get("device") is not None:
@@ -86,7 +91,7 @@ def _grouped_product(left: Tensor, right: Tensor, offs: Any = None, bias: Any = 
 _RULES: dict[OpOverload, Callable[..., Any]] = {aten._grouped_mm.default: _grouped_product}
 
 
-def _flops(operator: OpOverload, args: Any, kwargs: Any, tensors: list[FakeTensor], result: Any) -> int:
+def _flops(operator: OpOverload, args: Any, kwargs: Any, tensors: list[Tensor], result: Any) -> int:
     """The arithmetic of matrix products, convolutions and attention. The rest is small beside it."""
     name = operator.name()
     if operator is aten._grouped_mm.default:

@@ -79,9 +79,11 @@ class TracedModel(ABC):
         if passes not in self._records:
             self._records[passes] = self._quick_record(plan) or self._record(plan, skip_repeats=False)
         record, state = self._records[passes], self.state(plan)
-        update_bytes = update_temporaries(self._weights[_weights_key(plan)], plan)
-        phase, at_peak = record.peak(state, plan.holds_gradients, update_bytes)
+        weights = self._weights[_weights_key(plan)]
+        phase, at_peak = record.peak(state, plan.holds_gradients, update_temporaries(weights, plan))
         notes = self.notes(plan)
+        if plan.quantize and 2 * sum(weight.size for weight in weights if weight.quantized_bytes) < state.parameters:
+            notes.append("Only linear layers are quantized, and most of these weights are embeddings or fused experts.")
         if record.guessed_values:
             notes.append("The model's code branches on values that a trace does not have; one branch was assumed.")
         if plan.target == "cuda":
