@@ -10,9 +10,10 @@ from rich.table import Table
 from rich.text import Text
 
 from attngrad import memory
-from attngrad.cli.display import console, format_bytes, table
+from attngrad.cli.display import console, table
 from attngrad.memory import Entry, Ledger
 from attngrad.memory.capacity import CUDA_CONTEXT, SLACK_PERCENT
+from attngrad.units import format_bytes
 
 _BAR_WIDTH = 30
 _ASSUMED = "precision", "optimizer", "target"

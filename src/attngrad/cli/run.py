@@ -21,11 +21,12 @@ from attngrad.cli.attention_file import (
     flag_options,
     read_attention_file,
 )
-from attngrad.cli.display import console, format_bytes, print_json, table
+from attngrad.cli.display import console, print_json, table
 from attngrad.files import check_destination, write_arrays
 from attngrad.problem import Problem
 from attngrad.reference.accuracy import expected_results
 from attngrad.reference.tables import write_out
+from attngrad.units import format_bytes
 
 EXAMPLE = Case(batch=1, heads=4, length=1024, head_size=64)
 MAX_CHECKED_SCORES = 2**24  # the reference needs some 2 GB for so many

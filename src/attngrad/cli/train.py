@@ -19,7 +19,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from attngrad import memory
 from attngrad.cli import FINE, INTERRUPTED
-from attngrad.cli.display import console, format_bytes, print_json
+from attngrad.cli.display import console, print_json
 from attngrad.files import replacing
 from attngrad.nn import GPT, Alphabet, Checkpoint, GPTConfig, Recipe, Trainer
 from attngrad.nn.checkpoint import FILE_NAME
@@ -27,6 +27,7 @@ from attngrad.nn.layer import check_count
 from attngrad.nn.plot import loss_lines, loss_svg
 from attngrad.nn.text import read_text
 from attngrad.nn.trainer import check_text_size
+from attngrad.units import format_bytes
 
 PRECISIONS = {"fp32": "float32", "mixed": "bfloat16"}
 PLOT_NAME = "loss.svg"

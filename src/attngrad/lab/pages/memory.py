@@ -4,9 +4,9 @@ import math
 from typing import Any, NamedTuple
 
 from attngrad import memory
-from attngrad.cli.display import format_bytes
 from attngrad.lab.form import Form
 from attngrad.memory.plan import PRECISIONS
+from attngrad.units import format_bytes
 
 
 class Slider(NamedTuple):
