@@ -1,5 +1,6 @@
 import functools
 
+import jax
 import numpy as np
 import pytest
 import torch
@@ -133,6 +134,54 @@ def test_the_users_layout_and_names(stated):
     report.assert_ok()
     assert "parameter block: not recognised, so left at its default" in report.not_tried
     assert any(line.startswith("grouped heads: forward raised RuntimeError") for line in report.not_tried)
+
+
+def test_a_function_may_write_into_its_arguments():
+    check_attention(lambda q, k, v: plain(q.mul_(8**-0.5), k, v, scale=1.0), **QUICK).assert_ok()
+
+
+@pytest.mark.parametrize(("fault", "diagnoses"), [(None, []), ("mask ignored", ["mask-ignored"])])
+def test_a_function_that_is_always_causal(fault, diagnoses):
+    forward, backward = tiled(fault)
+    report = check_attention(
+        lambda q, k, v: forward(q, k, v, causal=True),
+        lambda dout, q, k, v, out, lse: backward(dout, q, k, v, out, lse, causal=True),
+        dtypes="float32",
+        head_sizes=8,
+    )
+    assert (report.ok, names(report)) == (fault is None, diagnoses)
+    assert "attention without a causal mask: the function always applies one" in report.not_tried
+
+
+def test_the_options_of_an_autograd_function_are_read_from_its_forward():
+    class Forgetful(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, q, k, v, causal, sm_scale):
+            ctx.save_for_backward(q, k, v)
+            ctx.scale = sm_scale
+            return plain(q, k, v, causal, sm_scale)
+
+        @staticmethod
+        def backward(ctx, dout):
+            _, gradients = torch.autograd.functional.vjp(
+                functools.partial(plain, scale=ctx.scale), ctx.saved_tensors, dout
+            )
+            return *gradients, None, None
+
+    assert names(check_attention(Forgetful.apply, **QUICK)) == ["mask-ignored"]
+
+
+@pytest.mark.parametrize(("on_keys", "wrong"), [(lambda k: k, []), (jax.lax.stop_gradient, ["k"])])
+def test_jax(on_keys, wrong):
+    @jax.jit
+    def forward(q, k, v):
+        return jax.nn.softmax(q @ on_keys(k).T / 8**0.5) @ v
+
+    stated = {"library": "jax", "layout": "ld", "length_multiple": 512, "head_sizes": 8}  # few shapes to compile
+    report = check_attention(forward, **stated, dtypes="float32", skip=["hard cases", "unequal lengths"])
+    assert (report.ok, report.wrong) == (not wrong, wrong)
+    with jax.enable_x64(False), pytest.raises(ValueError, match="set jax_enable_x64"):
+        check_attention(forward, **stated, dtypes="float64")
 
 
 def test_plain_tables():

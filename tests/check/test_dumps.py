@@ -50,3 +50,22 @@ def test_nan_in_the_inputs_blames_no_kernel():
 def test_a_result_with_no_input_is_refused():
     with pytest.raises(ValueError, match="the results are dbias"):
         check_results(Q, K, V, DOUT, {"dbias": Q})
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("epsilons", [0, 3000])
+def test_a_plain_loop_over_many_keys_passes_but_little_more(epsilons, dtype):
+    rng = np.random.default_rng(0)
+    q, k, v, dout = (rng.normal(size=(length, 8)).astype(dtype) for length in (4, 16384, 16384, 4))
+    weights, v = np.exp(q @ k.T * 8**-0.5), v + 1
+    out = (weights[..., None] * v).cumsum(axis=1)[:, -1] / weights.cumsum(axis=1)[:, -1:]
+    report = check_results(q, k, v, dout, {"out": out * (1 + epsilons * np.finfo(dtype).eps)})
+    assert report.ok == (not epsilons)
+
+
+@pytest.mark.parametrize(("wide", "narrow"), [(np.float64, np.float32), (np.float32, np.float16)])
+@pytest.mark.parametrize("factor", [1, 1.02])
+def test_a_result_saved_in_a_narrower_dtype(factor, wide, narrow):
+    q, k, v, dout = np.random.default_rng(0).normal(size=(4, 20, 8)).astype(wide)
+    dv = reference.attention_backward(dout, reference.attention_forward(q, k, v)).dV
+    assert check_results(q, k, v, dout, {"dv": (factor * dv).astype(narrow)}).ok == (factor == 1)

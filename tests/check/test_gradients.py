@@ -122,6 +122,8 @@ def test_a_kink_neither_raises_an_alarm_nor_hides_a_fault(at_zero, slope, reduce
         (lambda x: x.softmax(-1), lambda x: x + torch.full_like(x, -1e9).triu(2)),
         (lambda x: x.cumsum(-1).relu().cumsum(-1), torch.clone),
         (lambda x: (x.sin(), x.square().sum(-1)), torch.clone),
+        (lambda x: x.max(-1), torch.clone),
+        (lambda x: x.mul_(2).sin_(), torch.clone),
     ],
 )
 def test_awkward_but_correct_functions_pass(forward, prepare, shape, dtype):
@@ -223,6 +225,82 @@ def test_jax():
     assert (report.wrong, report.diagnoses[0].name) == (["y"], "zero")
 
 
+def test_jax_parameters_in_a_tree():
+    def forward(params, x):
+        first, second = params["layers"]
+        return {"y": jnp.sin(x * first) * jax.lax.stop_gradient(second), "count": 3}
+
+    x, *layers = jnp.asarray(normal(3, 4), jnp.float32)
+    report = check_gradients(forward, {"params": {"layers": layers}, "x": x})
+    assert (list(report.findings), report.wrong) == (["params.layers.0", "params.layers.1", "x"], ["params.layers.1"])
+
+
+def test_a_backward_pass_mirrors_the_structure_of_the_inputs_and_the_result():
+    def backward(dout, rows, params):
+        assert dout[1] is None
+        return None, {"w": np.eye(4)[rows].T @ dout[0]}
+
+    inputs = {"rows": np.array([0, 3, 3]), "params": {"w": normal(4, 2)}}
+    check_gradients(lambda rows, params: (params["w"][rows], rows), inputs, backward).assert_ok()
+
+
+@pytest.mark.parametrize("shape", [SMALL, LARGE])
+@pytest.mark.parametrize("share", [1, 0])
+def test_a_large_output_does_not_hide_a_small_one(share, shape):
+    report = check_gradients(
+        lambda x: (1e6 * np.sin(x), np.mean(x**2)),
+        {"x": normal(*shape)},
+        lambda dout, x: dout[0] * 1e6 * np.cos(x) + share * dout[1] * 2 * x / x.size,
+    )
+    assert (report.ok, "seen through result.1" in str(report)) == (share == 1, share == 0)
+
+
+def test_attention_that_returns_more_than_its_output_is_recognised():
+    report = check_gradients(
+        lambda **inputs: (attention_forward(**inputs), None),
+        dict(zip("qkv", normal(3, 1, 1, 4, 3), strict=True)),
+        lambda dout, **inputs: attention_backward("no scale", dout[0], **inputs),
+    )
+    assert [found.name for found in report.diagnoses] == ["scale-missing"]
+
+
+@pytest.mark.parametrize("shape", [SMALL, LARGE])
+@pytest.mark.parametrize("scale", [1e-200, 1e200])
+def test_gradients_whose_squares_are_out_of_range(scale, shape):
+    def check(factor):
+        return check_gradients(lambda x: np.sin(x) * scale, {"x": normal(*shape)}, lambda d, x: d * np.cos(x) * factor)
+
+    assert check(scale).ok
+    assert check(2 * scale).wrong == ["x"]
+
+
+@pytest.mark.parametrize("shape", [SMALL, LARGE])
+@pytest.mark.parametrize(
+    ("forward", "dtype"),
+    [
+        (lambda x: x * 1e-3 + 100 - 100, torch.bfloat16),
+        (lambda x: (x * 1e-4).exp().float(), torch.bfloat16),
+        (lambda x: x * 1e-9 + 1 - 1, torch.float32),
+    ],
+)
+def test_an_output_that_rounds_to_a_constant_is_undecided(forward, dtype, shape):
+    assert check_gradients(forward, {"x": torch.tensor(normal(*shape), dtype=dtype)}).undecided == ["x"]
+
+
+def test_a_forward_pass_that_ignores_its_argument_is_wrong():
+    x = normal(*SMALL, dtype=np.float32)
+    report = check_gradients(lambda **_: np.tanh(x), {"x": x}, tanh_backward)
+    assert report.wrong == ["x"]
+    assert "does not depend on it" in str(report)
+
+
+@pytest.mark.parametrize("shape", [(4, 6), (40, 30)])
+@pytest.mark.parametrize("seed", range(4))
+def test_a_median_among_near_ties_raises_no_alarm(seed, shape):
+    x = torch.tensor(normal(*shape, seed=seed).round() + 1e-6 * normal(*shape, seed=9), dtype=torch.float32)
+    assert not check_gradients(lambda x: x.median(), {"x": x}, seed=seed).wrong
+
+
 def test_empty_and_scalar_inputs():
     inputs = {"x": np.zeros((0, 3)), "y": np.float64(0.3)}
     check_gradients(lambda x, y: x.sum() + y**2, inputs, lambda dout, x, y: (x, 2 * y * dout)).assert_ok()
@@ -257,5 +335,7 @@ def test_numeric_gradient():
     np.testing.assert_allclose(numeric_gradient(lambda x: (x**3).sum(), [1, 2], step=1e-3), [3, 12], rtol=1e-8)
     gradients = numeric_gradient(lambda x, w: x @ w, {"x": torch.tensor(x), "w": torch.tensor(w)}, dout)
     np.testing.assert_allclose(gradients["w"], x.T @ dout, rtol=1e-8)
+    both = numeric_gradient(lambda x: (np.sin(x), x.argmax(), x.sum()), x, (x, None, 2.0))
+    np.testing.assert_allclose(both, x * np.cos(x) + 2, rtol=1e-8)
     with pytest.raises(ValueError, match="pass dout"):
         numeric_gradient(np.sin, x)

@@ -49,7 +49,7 @@ def test_a_file(name, dtype, folder, capsys):
     assert main(["check", name, "--causal"]) == 0
     assert capsys.readouterr().out.startswith("OK: out, q, k, v")
     assert main(["check", name]) == 1
-    assert "are the options and the layout" in capsys.readouterr().out
+    assert "are the options, the layout" in capsys.readouterr().out
 
     write_arrays(folder / name, dump(MISTAKES["dk-not-transposed"].backward, dtype))
     assert main(["check", name, "--causal", "--json"]) == 1
@@ -81,6 +81,7 @@ def test_any_function(capsys):
     [
         (["users_kernel"], "neither MODULE:FUNCTION nor a file"),
         (["users_kernel:absent"], "cannot load users_kernel:absent"),
+        (["json.py:loads"], "another module is already called json"),
         (["users_kernel:broken"], "raised KeyError"),
         (["users_kernel:forward", "--causal"], "--causal cannot be used with a function"),
         (["users_kernel:square", "--strict"], "--strict cannot be used"),
@@ -89,7 +90,8 @@ def test_any_function(capsys):
         (["inputs.npz", "--device", "cuda"], "--device cannot be used with a file"),
     ],
 )
-def test_bad_input(argv, message, capsys):
+def test_bad_input(argv, message, folder, capsys):
+    (folder / "json.py").touch()
     np.savez("inputs.npz", **dict.fromkeys(("q", "k", "v", "dout"), np.ones((2, 3))))
     assert main(["check", *argv]) == 2
     assert message in capsys.readouterr().err

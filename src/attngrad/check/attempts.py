@@ -46,6 +46,12 @@ class Attempt(NamedTuple):
         return []
 
 
+def is_causal(arguments: dict[str, Any], out: NDArray | None) -> bool:
+    """Whether an output is that of causal attention, to within any dtype's rounding."""
+    right = exact_steps(arguments | {"causal": True}).O
+    return out is not None and out.shape == right.shape and norm(out - right) < 0.05 * norm(right)
+
+
 def attempt(kernel: Kernel, case: Case, seed: int, leeway: float) -> Attempt:
     """Rounding is random, so a correct function may miss the allowance narrowly on one input."""
     first = _once(kernel, case, seed, leeway)
@@ -59,6 +65,7 @@ def attempt(kernel: Kernel, case: Case, seed: int, leeway: float) -> Attempt:
 
 
 def _once(kernel: Kernel, case: Case, seed: int, leeway: float) -> Attempt:
+    case = case.having("causal") if kernel.always_causal else case
     arguments = case.build(seed)
     unaligned = case.queries != case.keys and not case.traits.isdisjoint(POSITIONAL) and "q_offset" not in arguments
     if unaligned:

@@ -28,7 +28,8 @@ class Evidence(NamedTuple):
 
 
 def norm(x: NDArray) -> float:
-    return float(np.linalg.norm(np.ravel(x)))
+    length = float(np.linalg.norm(np.ravel(x)))
+    return length if 1e-140 < length < 1e140 else float(np.hypot.reduce(np.ravel(x)))  # slow, but no square overflows
 
 
 def faulty_gradients(dout: NDArray, steps: ForwardSteps | MultiHeadForwardSteps) -> Candidates:
@@ -91,7 +92,7 @@ def _general(name: str, gradient: NDArray, dtype: np.dtype, truth: Mapping[str, 
         yield Diagnosis(
             "transposed", "the gradient is transposed", explanation, "for Y = X W: dX = dY Wᵀ,  dW = Xᵀ dY", (name,)
         )
-    if gradient.shape != evidence.shape:
+    if gradient.shape != evidence.shape or not evidence.values.any():
         return
     if not gradient.any():
         explanation = "It is never written, or the input is cut off from the graph (detach, stop_gradient, no_grad)."

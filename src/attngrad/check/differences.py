@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from attngrad.arguments import FLOAT_DTYPES
 from attngrad.check.diagnosis import norm
 from attngrad.check.libraries import fetch, library_of
-from attngrad.check.subject import Subject, epsilon, flatten, is_ordinary
+from attngrad.check.nested import leaves
+from attngrad.check.subject import RESULT, Subject, epsilon, is_ordinary
 
 
 def rms(x: NDArray | Sequence[float]) -> float:
@@ -38,28 +38,19 @@ class Probe(NamedTuple):
 class Point:
     """A subject with its output, and the upstream gradients that turn the output into numbers."""
 
-    def __init__(self, subject: Subject, outputs: list[NDArray], douts: Sequence[Sequence[NDArray]]) -> None:
-        self.subject, self.outputs, self.douts = subject, outputs, douts
-        out = flatten(outputs)
+    def __init__(self, subject: Subject, output: NDArray, douts: Sequence[NDArray]) -> None:
+        self.subject, self.output, self.douts = subject, output, douts
+        out = output.astype(np.float64)
         self.live = is_ordinary(out)
         self.out = out[self.live]
-        self.weights = np.stack([flatten(dout)[self.live] for dout in douts])
-        epsilons = np.repeat([epsilon(x.dtype) for x in outputs], [x.size for x in outputs])
-        self.rounding = 0.3 * norm(epsilons[self.live] * self.out)  # the least noise that the output can have
+        self.weights = np.stack([dout.astype(np.float64)[self.live] for dout in douts])
+        self.rounding = 0.3 * epsilon(output.dtype) * norm(self.out)  # the least noise that the output can have
 
     @classmethod
     def random(cls, subject: Subject, rng: np.random.Generator, count: int) -> "Point":
-        outputs = subject.outputs()
-        if not outputs or any(out.dtype.name not in FLOAT_DTYPES for out in outputs):
-            raise TypeError(f"forward returned {[out.dtype.name for out in outputs]}; expected floating-point arrays")
-        douts = [
-            [
-                np.where(is_ordinary(out.astype(np.float64)), signed(rng, out.shape), 0).astype(out.dtype)
-                for out in outputs
-            ]
-            for _ in range(count)
-        ]
-        return cls(subject, outputs, douts)
+        out = subject.output()
+        live = is_ordinary(out.astype(np.float64))
+        return cls(subject, out, [np.where(live, signed(rng, out.shape), 0).astype(out.dtype) for _ in range(count)])
 
 
 class Differences:
@@ -69,7 +60,7 @@ class Differences:
         self.point, self.name = point, name
         self.dtype = point.subject.arrays[name].dtype
         self.x = point.subject.arrays[name].astype(np.float64, order="C")
-        self.epsilon = epsilon(self.dtype, *(out.dtype for out in point.outputs))
+        self.epsilon = epsilon(self.dtype, point.output.dtype)
         self.movable = is_ordinary(self.x)
         magnitudes = np.where(self.movable, np.abs(self.x), 0)
         self.typical = float(np.quantile(magnitudes[magnitudes > 0], 0.75)) if magnitudes.any() else 1.0
@@ -151,9 +142,9 @@ class Differences:
         return slopes, noise
 
     def _rise(self, step: NDArray) -> NDArray:
-        out = flatten(self.point.subject.outputs(**{self.name: self.x + step}))
-        if out.size != self.point.live.size:
-            raise ValueError(f"the size of forward's result changed when {self.name} moved; it must stay the same")
+        out = self.point.subject.output({self.name: self.x + step}).astype(np.float64)
+        if out.shape != self.point.output.shape:
+            raise ValueError(f"the shape of forward's result changed when {self.name} moved; it must stay the same")
         return out[self.point.live] - self.point.out
 
 
@@ -171,26 +162,33 @@ def numeric_gradient(forward: Callable[..., Any], inputs: Any, dout: Any = None,
     if step is not None and not 0 < step < math.inf:
         raise ValueError(f"step is {step}; expected a positive number")
     with Subject(forward, inputs, None) as subject:
-        outputs = subject.outputs()
-        shapes = [out.shape for out in outputs]
-        if dout is None and sum(out.size for out in outputs) != 1:
-            raise ValueError(f"forward returned shape {', '.join(map(str, shapes))}; return one number, or pass dout")
-        douts = (
-            [np.ones(shapes[0])]
-            if dout is None
-            else [fetch(x, "dout") for x in (dout if isinstance(dout, tuple) else [dout])]
-        )
-        if [x.shape for x in douts] != shapes:
-            raise ValueError(f"dout has shape {[x.shape for x in douts]}; expected that of forward's result, {shapes}")
-        if np.isnan(flatten(outputs)).any():
-            raise ValueError("forward's result holds NaN, so it has no gradient at these inputs")
-        point, gradients = Point(subject, outputs, [douts]), {}
-        for name in subject.names:
-            along = Differences(point, name)
-            if step is None:
-                slopes, noise = along.entries(along.best_step(signed(np.random.default_rng(0), along.x.shape))[0])
-            else:
-                along.sizes = along.movable * 1.0
-                slopes, noise = along.entries(step, adapt=False)
-            gradients[name] = np.where(np.isfinite(noise), slopes[:, 0], np.nan).reshape(along.x.shape)
+        gradients = {name: np.zeros(subject.arrays[name].shape) for name in subject.names}
+        for point in _points(subject, dout):
+            for name, total in gradients.items():
+                total += _slopes(Differences(point, name), step)
     return gradients
+
+
+def _points(subject: Subject, dout: Any) -> list[Point]:
+    outputs = {part: part.output() for part in subject.each_output()}
+    shapes = {part.path: out.shape for part, out in outputs.items()}
+    if dout is None:
+        if sum(out.size for out in outputs.values()) != 1:
+            raise ValueError(f"forward's shapes are {shapes}; return one number, or pass dout")
+        douts = {path: np.ones(shape) for path, shape in shapes.items()}
+    else:
+        douts = {path: fetch(x, "dout") for path, x in leaves(dout, RESULT, shapes).items() if x is not None}
+    if (given := {path: x.shape for path, x in douts.items()}) != shapes:
+        raise ValueError(f"dout has shapes {given}; expected those of forward's result, {shapes}")
+    if any(np.isnan(out).any() for out in outputs.values()):
+        raise ValueError("forward's result holds NaN, so it has no gradient at these inputs")
+    return [Point(part, out, [douts[part.path]]) for part, out in outputs.items()]
+
+
+def _slopes(along: Differences, step: float | None) -> NDArray:
+    if step is None:
+        slopes, noise = along.entries(along.best_step(signed(np.random.default_rng(0), along.x.shape))[0])
+    else:
+        along.sizes = along.movable * 1.0
+        slopes, noise = along.entries(step, adapt=False)
+    return np.where(np.isfinite(noise), slopes[:, 0], np.nan).reshape(along.x.shape)

@@ -19,6 +19,7 @@ from attngrad.reference.accuracy import Expected
 
 SCORES_AT_ONCE = 2**21  # the reference holds some twenty float64 tables of them
 _TOO_WIDE = "the error is large, but here the rule allows as much for rounding; try shorter inputs or a wider dtype"
+_OTHER_CALL = "are the options, the layout and the dtype those that it ran with?"
 
 
 @np.errstate(all="ignore")
@@ -40,11 +41,14 @@ def check_results(
     arguments: dict[str, Any] = {"q": q, "k": k, "v": v, "dout": dout, **options}
     small = math.prod(q.shape[:-1]) * k.shape[-2] <= SCORES_AT_ONCE
     expected = expectations(arguments) if small else _in_blocks(arguments, problem)
-    findings = {name: _reviewed(found, expected[name], q.dtype) for name, found in judge(given, expected).items()}
+    epsilons = {name: epsilon(q.dtype, result.dtype) for name, result in given.items()}
+    for name, coarsest in epsilons.items():  # a result may have been saved in a narrower dtype than the inputs
+        expected[name] = expected[name]._replace(allowance=expected[name].allowance * coarsest / epsilon(q.dtype))
+    findings = {name: _reviewed(x, expected[name], epsilons[name]) for name, x in judge(given, expected).items()}
     not_tried = [f"{', '.join(absent)}: not given"] if (absent := [x for x in possible if x not in results]) else []
     if "out" in findings and findings["out"].status == "wrong":
-        note = "; ".join(filter(None, (findings["out"].note, "are the options and the layout those that it ran with?")))
-        return Report(findings | {"out": replace(findings["out"], note=note)}, not_tried=not_tried)
+        findings["out"] = findings["out"].noting(_OTHER_CALL)
+        return Report(findings, not_tried=not_tried)
 
     suspects = {
         name: given[name]
@@ -59,16 +63,18 @@ def check_results(
         not_tried += [f"most diagnoses: they need a call of at most {SCORES_AT_ONCE:,} scores"] if suspects else []
     for name in (name for found in diagnoses for name in found.inputs if findings[name].note == _TOO_WIDE):
         findings[name] = replace(findings[name], status="wrong", note="the rule allows it, but a mistake explains it")
+    if not diagnoses and all(finding.status == "wrong" for finding in findings.values()):
+        findings = {name: finding.noting(_OTHER_CALL) for name, finding in findings.items()}
     return Report(findings, diagnoses, not_tried=not_tried)
 
 
-def _reviewed(finding: Finding, expected: Expected, dtype: np.dtype) -> Finding:
+def _reviewed(finding: Finding, expected: Expected, coarsest: float) -> Finding:
     """The rule allows for the worst case. On long half-precision inputs that can exceed the gradient itself."""
     if not np.isfinite(expected.value).all():
         note = "the right result is not finite, so the inputs hold NaN, infinity or huge values"
         return Finding(finding.name, "undecided", finding.method, finding.shape, note=note)
     cancels = norm(expected.value) < 0.01 * expected.allowance
-    if finding.status == "ok" and finding.error > max(4 * epsilon(dtype), 0.01) and not cancels:
+    if finding.status == "ok" and finding.error > max(4 * coarsest, 0.01) and not cancels:
         return replace(finding, status="undecided", note=_TOO_WIDE)
     return finding
 

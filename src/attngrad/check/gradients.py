@@ -8,12 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attngrad.arguments import flag, type_name
-from attngrad.check.diagnosis import Evidence, diagnose
+from attngrad.check.diagnosis import Evidence, diagnose, merged
 from attngrad.check.differences import Differences, Point, rms, signed
+from attngrad.check.nested import leaves, replaced
 from attngrad.check.recognise import recognise
 from attngrad.check.report import Diagnosis, Finding, Report
-from attngrad.check.results import bounding_region, entry_errors, misshapen
-from attngrad.check.subject import Subject, flatten
+from attngrad.check.results import bounding_region, entry_errors, misshapen, not_finite
+from attngrad.check.subject import Subject
 from attngrad.check.trials import Outcome, Trial
 
 UPSTREAM_GRADIENTS = 3  # each makes every probe a further test, for one more backward call
@@ -34,9 +35,9 @@ def check_gradients(
     """Check a backward pass against finite differences, and say where and how it is wrong.
 
     Args:
-        forward: called as `forward(**inputs)`; returns an array, a number or a tuple of arrays.
-        inputs: NumPy, PyTorch or JAX arrays by name. Floating-point arrays are checked, and the rest are passed on.
-            If some tensors require a gradient, only those are checked.
+        forward: called as `forward(**inputs)`; returns an array, a number, or tuples, lists and dicts of them.
+        inputs: NumPy, PyTorch or JAX arrays by name, alone or in dicts, lists and tuples. Floating-point arrays are
+            checked, and the rest are passed on. If some tensors require a gradient, only those are checked.
         backward: called as `backward(dout, **inputs)`; maps names to gradients. PyTorch and JAX need none.
         every_entry: True differences every entry, and False uses random directions. By default, the first for small
             inputs and the second for large ones.
@@ -46,44 +47,60 @@ def check_gradients(
         flag("every_entry", every_entry)
     rng = np.random.default_rng(seed)
     with Subject(forward, inputs, backward) as subject:
-        check = _Check(subject, rng)
-        findings, evidence, searches = {}, {}, {}
-        for name in subject.names:
-            size = subject.arrays[name].size
-            small = size <= 4 or (size <= SMALL_INPUT and size * check.point.out.size <= SMALL_JACOBIAN)
-            by_entry = small if every_entry is None else every_entry
-            trial, outcome = check.judge(name, by_entry)
-            findings[name] = outcome.finding
-            if trial is not None and trial.along.point is check.point:
-                evidence[name] = outcome.evidence
-            if trial is not None and not by_entry and outcome.finding.status == "wrong":
-                searches[name] = trial
-        diagnoses = check.explain(findings, evidence)
-        searches = {name: trial for name, trial in searches.items() if findings[name].region is None}
-        for done, (name, trial) in enumerate(searches.items()):
-            left = CALLS_PER_INPUT * max(len(subject.names), 3) - check.calls_on_directions
-            before = subject.calls["forward"]
-            findings[name] = replace(findings[name], region=trial.locate(left // (len(searches) - done)))
-            check.calls_on_directions += subject.calls["forward"] - before
+        reports = {part.path: _Check(part, rng).run(every_entry) for part in subject.each_output()}
+    findings = {name: _worst({path: r.findings[name] for path, r in reports.items()}) for name in subject.names}
+    diagnoses = merged(diagnosis for report in reports.values() for diagnosis in report.diagnoses)
     return Report(findings, diagnoses, not_tried=_not_tried(subject), forward_calls=subject.calls["forward"])
 
 
+def _worst(by_output: dict[str, Finding]) -> Finding:
+    """One input's verdict over all outputs. Of those that pass, one with nothing to remark on says the most."""
+    path, finding = max(
+        by_output.items(), key=lambda pair: (pair[1].status == "wrong", pair[1].status != "ok", not pair[1].note)
+    )
+    return finding if finding.status == "ok" or len(by_output) == 1 else finding.noting(f"seen through {path}")
+
+
 class _Check:
+    """Of the gradients that come from one output."""
+
     def __init__(self, subject: Subject, rng: np.random.Generator) -> None:
         self.subject, self.rng = subject, rng
+        start = subject.calls["forward"]
         self.point = Point.random(subject, rng, UPSTREAM_GRADIENTS)
         self.gradients = [subject.gradients(dout) for dout in self.point.douts]
-        self.repeats = np.array_equal(flatten(subject.outputs()), flatten(self.point.outputs), equal_nan=True)
+        self.repeats = np.array_equal(subject.output(), self.point.output, equal_nan=True)
         sizes = [rms(x.astype(np.float64)) for x in self.gradients[0].values() if x is not None]
         self.largest_gradient = max((size for size in sizes if np.isfinite(size)), default=0.0)
-        self.calls_on_directions = subject.calls["forward"]
+        self.calls_on_directions = subject.calls["forward"] - start + 1  # and the call that found the outputs
+
+    def run(self, every_entry: bool | None) -> Report:
+        subject = self.subject
+        findings, evidence, searches = {}, {}, {}
+        for name in subject.names:
+            size = subject.arrays[name].size
+            small = size <= 4 or (size <= SMALL_INPUT and size * self.point.out.size <= SMALL_JACOBIAN)
+            by_entry = small if every_entry is None else every_entry
+            trial, outcome = self.judge(name, by_entry)
+            findings[name] = outcome.finding
+            if trial is not None and trial.along.point is self.point:
+                evidence[name] = outcome.evidence
+            if trial is not None and not by_entry and outcome.finding.status == "wrong":
+                searches[name] = trial
+        diagnoses = self.explain(findings, evidence)
+        searches = {name: trial for name, trial in searches.items() if findings[name].region is None}
+        last_call = subject.calls["forward"] + CALLS_PER_INPUT * max(len(subject.names), 3) - self.calls_on_directions
+        for done, (name, trial) in enumerate(searches.items()):
+            share = (last_call - subject.calls["forward"]) // (len(searches) - done)
+            findings[name] = replace(findings[name], region=trial.locate(share))
+        return Report(findings, diagnoses)
 
     def judge(self, name: str, by_entry: bool) -> tuple[Trial | None, Outcome]:
         x = self.subject.arrays[name]
         nothing = Evidence(x.shape, np.zeros(0))
         if not x.size or not self.point.live.size:
             return None, Outcome(Finding(name, "ok", "empty", x.shape), nothing)
-        if np.isnan(flatten(self.point.outputs)).any() or not self.point.out.size:
+        if np.isnan(self.point.output).any() or not self.point.out.size:
             note = "forward's result is NaN or infinite"
             return None, Outcome(Finding(name, "undecided", "none", x.shape, note=note), nothing)
 
@@ -118,9 +135,8 @@ class _Check:
             if x is not None and findings[name].status == "wrong" and name in evidence
         }
         subject, point = self.subject, self.point
-        known = None
-        if wrong and len(point.outputs) == 1:
-            known = recognise(subject.inputs | subject.arrays, subject.floats, point.outputs[0], point.douts[0][0])
+        inputs = replaced(subject.inputs, subject.arrays) | subject.arrays
+        known = recognise(inputs, subject.floats, point.output, point.douts[0]) if wrong else None
         if known is None:
             return diagnose(wrong, evidence)
         for name in known.right.keys() & evidence.keys():
@@ -140,11 +156,8 @@ class _Check:
         if given.shape != x.shape:
             return misshapen(name, "inspection", given, x.shape)
         broken = ~np.isfinite(given) & ~np.isnan(x)
-        if not broken.any():
-            return None
-        note = f"{broken.sum():,} of {broken.size:,} entries are NaN or infinite"
-        region = bounding_region(broken)
-        return Finding(name, "wrong", "inspection", x.shape, region=region, note=note, errors=1.0 * broken)
+        finding = Finding(name, "wrong", "inspection", x.shape, errors=1.0 * broken)
+        return not_finite(finding, broken) if broken.any() else None
 
     def _try(
         self, point: Point, gradients: list[dict[str, NDArray | None]], name: str, by_entry: bool
@@ -159,9 +172,9 @@ class _Check:
     def _try_nearby(self, name: str, by_entry: bool, trial: Trial, outcome: Outcome) -> tuple[Trial, Outcome]:
         """A function has no derivative at a kink, but it has one close by."""
         along = Differences(self.point, name)
-        nudge = 0.06 * signed(self.rng, along.x.shape) * np.where(along.x == 0, along.typical, along.x)
+        nudge = 0.06 * signed(self.rng, along.x.shape) * along.sizes
         subject = self.subject.at(name, np.where(along.movable, along.x + nudge, along.x))
-        point = Point(subject, subject.outputs(), self.point.douts)
+        point = Point(subject, subject.output(), self.point.douts)
         if not np.array_equal(point.live, self.point.live):  # that left the function's domain
             return trial, outcome
         nearby, found = self._try(point, [subject.gradients(dout) for dout in point.douts], name, by_entry)
@@ -176,5 +189,5 @@ def _not_tried(subject: Subject) -> list[str]:
     return skipped + [
         f"{name}: a {type_name(value)} is passed on unchecked; only arrays are checked"
         for name, value in subject.inputs.items()
-        if name not in subject.arrays and isinstance(value, float | list | tuple | Mapping)
+        if isinstance(value, float | list | tuple | Mapping) and leaves(value, name).keys().isdisjoint(subject.arrays)
     ]

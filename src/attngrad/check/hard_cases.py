@@ -101,7 +101,7 @@ class HardCases:
         except KernelError:
             arguments = self._build(hard, base, base.size, square=True)
             results = self._call(hard, arguments)
-        steps = exact_steps(arguments)
+        steps = exact_steps(arguments | ({"causal": True, "q_offset": 0} if self.kernel.always_causal else {}))
         right = right_gradients(arguments["dout"].astype(np.float64), steps) | {"out": steps.O}
         for name in hard.judged.split():
             result, label = results.get(name), name if name == "out" else f"d{name}"
@@ -127,12 +127,15 @@ class HardCases:
             arguments["mask"] = band[None, None]
         if "mask" in arguments and "mask" not in self.options and "key_mask" in self.options and "mask" in hard.options:
             arguments["key_mask"] = arguments.pop("mask")[:, 0, 0]
+        if self.kernel.always_causal:
+            arguments.pop("causal", None)
         self._need(*(name for name in arguments if name not in ("q", "k", "v", "dout")))
         return self.kernel.run(arguments, ["bias"] if hard.judged == "bias" else ["q", "k", "v"])
 
     def _build(self, hard: Hard, base: Case, size: int, square: bool) -> dict[str, Any]:
         queries, keys = (rounded_up(len(x), self.multiple) for x in (hard.q, hard.k))
-        if queries and keys and (square or not hard.options.keys().isdisjoint(POSITIONAL)):
+        positional = self.kernel.always_causal or not hard.options.keys().isdisjoint(POSITIONAL)
+        if queries and keys and (square or positional):
             queries = keys = max(queries, keys)
 
         def table(column: Any, length: int) -> NDArray:

@@ -3,17 +3,15 @@
 import copy
 import functools
 import inspect
-import sys
-import typing
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from attngrad.arguments import type_name
 from attngrad.check.cases import OPTIONS
 from attngrad.check.libraries import NumPy, duplicate, fetch, named_gradients
+from attngrad.check.signatures import parameters, with_keywords
 
 DIFFERENTIABLE = ("q", "k", "v", "bias", "sinks")
 PARAMETERS = (*OPTIONS, "q_offset", "seed", "enable_gqa")
@@ -49,12 +47,13 @@ class Kernel:
         layout: str,
         names: Mapping[str, str],
     ) -> None:
-        self.forward, self.backward, self.library, self.layout = forward, backward, library, layout
+        self.forward, self.backward, self.library, self.layout = with_keywords(forward), backward, library, layout
         self.calls = 0
-        self.defaults, self.open_ended = _parameters("forward", forward, 3)
+        self.always_causal = False  # it has no such option, but its first output showed a causal mask
+        self.defaults, self.open_ended = parameters("forward", self.forward, 3)
         self.names = self._match(names)  # from our name for an option to theirs
         self.unrecognised = [name for name in self.defaults if name not in self.names.values()]
-        self.in_backward, open_ended = _parameters("backward", backward, 4) if backward else ({}, False)
+        self.in_backward, open_ended = parameters("backward", backward, 4) if backward else ({}, False)
         if open_ended:
             self.in_backward = dict.fromkeys(self.names.values()) | self.in_backward
         unmet = [name for name in self.in_backward if name not in (*self.names.values(), *_SAVED)]
@@ -77,11 +76,11 @@ class Kernel:
         wanted = [name for name in wanted if name in arguments]
         returned: list[Any] = []
 
-        def call(**sent: Any) -> list[Any]:
+        def call(sent: Mapping[str, Any]) -> Any:
             self.calls += 1
             result = self.forward(sent["q"], sent["k"], sent["v"], **self._keywords(sent))
             returned[:] = result if isinstance(result, tuple | list) else [result]
-            return returned[:1]
+            return returned[0]
 
         in_backward = False
         try:
@@ -89,7 +88,7 @@ class Kernel:
                 sent = self._send(arguments)
                 pullback = None if self.backward else self.library.run(call, sent, wanted)[1]
                 if pullback is None:
-                    call(**sent)
+                    call(sent)
                 out = self._receive("out", returned[0])
                 results: dict[str, NDArray | None] = {"out": out}
                 if arguments.get("return_lse"):
@@ -97,7 +96,7 @@ class Kernel:
                 if not backward or out.shape != arguments["dout"].shape:
                     return results
                 in_backward = True
-                found = pullback([sent["dout"]]) if pullback else self._call_backward(self._send(arguments), returned)
+                found = pullback(sent["dout"]) if pullback else self._call_backward(self._send(arguments), returned)
                 return results | {
                     name: None if found.get(name) is None else self._receive(name, found[name]) for name in wanted
                 }
@@ -201,33 +200,3 @@ class Kernel:
             return array
         ordered = array.transpose([theirs.index(axis) for axis in ours if axis in theirs])
         return ordered[tuple(slice(None) if axis in theirs else None for axis in ours)]
-
-
-def _parameters(role: str, function: Any, arrays: int) -> tuple[dict[str, Any], bool]:
-    """The default of each parameter after the leading arrays, and whether the function takes any other keyword."""
-    if not callable(function):
-        raise TypeError(f"{role} is a {type_name(function)}; expected a function")
-    torch = sys.modules.get("torch")
-    if torch is not None and function is torch._C._nn.scaled_dot_product_attention:  # built in, with no signature
-        return {"attn_mask": None, "dropout_p": 0.0, "is_causal": False, "scale": None, "enable_gqa": False}, False
-    try:
-        is_module = torch is not None and isinstance(function, torch.nn.Module)
-        parameters = list(inspect.signature(function.forward if is_module else function).parameters.values())
-    except ValueError:
-        return {}, True
-    defaults: dict[str, Any] = {}
-    open_ended = False
-    for index, parameter in enumerate(parameters):
-        if parameter.kind is parameter.VAR_KEYWORD:
-            typed = (
-                typing.get_args(parameter.annotation)
-                if typing.get_origin(parameter.annotation) is typing.Unpack
-                else ()
-            )
-            defaults |= dict.fromkeys(typed[0].__annotations__ if typed else ())
-            open_ended = not typed
-        elif parameter.kind is parameter.KEYWORD_ONLY or (
-            index >= arrays and parameter.kind is not parameter.VAR_POSITIONAL
-        ):
-            defaults[parameter.name] = parameter.default
-    return defaults, open_ended

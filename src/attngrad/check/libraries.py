@@ -13,7 +13,8 @@ from attngrad.arguments import type_name
 from attngrad.extras import require
 from attngrad.problem import Array
 
-Pullback = Callable[[Sequence[Array]], dict[str, Array | None]]  # from the outputs' gradients to the inputs'
+Function = Callable[[Mapping[str, Any]], Array]  # from arguments by name to one output
+Pullback = Callable[[Array], dict[str, Array | None]]  # from the output's gradient to the arguments'
 
 
 def duplicate(model: NDArray, values: NDArray | None = None, guarded: bool = False) -> NDArray:
@@ -51,11 +52,9 @@ class NumPy:
         if array.tobytes() != snapshot.tobytes():
             array[...] = snapshot
 
-    def run(
-        self, function: Callable[..., Sequence[Array]], arguments: Mapping[str, Any], names: Sequence[str]
-    ) -> tuple[Sequence[Array], Pullback]:
-        """The outputs, and a way to get the named arguments' gradients by automatic differentiation."""
-        raise TypeError("NumPy has no automatic differentiation: pass the backward function too")
+    def run(self, function: Function, arguments: Mapping[str, Any], names: Sequence[str]) -> tuple[Array, Pullback]:
+        """The output, and a way to get the named arguments' gradients by automatic differentiation."""
+        raise TypeError("NumPy has no automatic differentiation: pass the backward function, or PyTorch or JAX arrays")
 
     @contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
@@ -91,21 +90,19 @@ class Torch(NumPy):
         if fetch(array).tobytes() != snapshot.tobytes():
             array.detach().copy_(self.send(snapshot))
 
-    def run(
-        self, function: Callable[..., Sequence[Array]], arguments: Mapping[str, Any], names: Sequence[str]
-    ) -> tuple[Sequence[Array], Pullback]:
+    def run(self, function: Function, arguments: Mapping[str, Any], names: Sequence[str]) -> tuple[Array, Pullback]:
         with self.torch.enable_grad():
-            leaves = [arguments[name].requires_grad_() for name in names]
-            outputs = function(**arguments)
+            leaves = [arguments[name].clone().requires_grad_() for name in names]
+            # A function may write into its arguments, which leaves forbid. Copying back keeps the strides.
+            tracked = {name: arguments[name].detach().copy_(leaf) for name, leaf in zip(names, leaves, strict=True)}
+            out = function({**arguments, **tracked})
 
-        def pullback(douts: Sequence[Array]) -> dict[str, Array | None]:
-            tracked = [pair for pair in zip(outputs, douts, strict=True) if pair[0].requires_grad]
-            if not tracked:
+        def pullback(dout: Array) -> dict[str, Array | None]:
+            if not out.requires_grad:
                 return dict.fromkeys(names)
-            roots, upstream = zip(*tracked, strict=True)
-            return dict(zip(names, self.torch.autograd.grad(roots, leaves, upstream, allow_unused=True), strict=True))
+            return dict(zip(names, self.torch.autograd.grad(out, leaves, dout, allow_unused=True), strict=True))
 
-        return outputs, pullback
+        return out, pullback
 
     @contextmanager
     def seeded(self, seed: int) -> Iterator[None]:
@@ -120,22 +117,19 @@ class Jax(NumPy):
         self.jax: Any = require("jax", "Checking a JAX function")
 
     def send(self, array: NDArray) -> Array:
+        if array.dtype == np.float64 and not self.jax.config.jax_enable_x64:
+            raise ValueError("JAX would round float64 to float32; set jax_enable_x64")
         return self.jax.numpy.asarray(array)
 
     def restore(self, array: Array, snapshot: NDArray) -> None:
         """JAX's arrays cannot change."""
 
-    def run(
-        self, function: Callable[..., Sequence[Array]], arguments: Mapping[str, Any], names: Sequence[str]
-    ) -> tuple[Sequence[Array], Pullback]:
-        def of_names(*arrays: Array) -> tuple[Array, ...]:
-            return tuple(function(**{**arguments, **dict(zip(names, arrays, strict=True))}))
+    def run(self, function: Function, arguments: Mapping[str, Any], names: Sequence[str]) -> tuple[Array, Pullback]:
+        def pullback(dout: Array) -> dict[str, Array | None]:
+            tracked = {name: arguments[name] for name in names}
+            return self.jax.vjp(lambda tracked: function({**arguments, **tracked}), tracked)[1](dout)[0]
 
-        def pullback(douts: Sequence[Array]) -> dict[str, Array | None]:
-            _, backward = self.jax.vjp(of_names, *(arguments[name] for name in names))
-            return dict(zip(names, backward(tuple(douts)), strict=True))
-
-        return function(**arguments), pullback
+        return function(arguments), pullback
 
 
 def library_of(value: Any) -> NumPy | None:
@@ -157,7 +151,7 @@ def fetch(value: Any, name: str = "the result") -> NDArray:
         if tensor.dtype is torch.bfloat16:
             return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
         return tensor.numpy()
-    if not isinstance(value, float | int) and not hasattr(value, "__array__"):
+    if not isinstance(value, float | int | list) and not hasattr(value, "__array__"):
         raise TypeError(f"{name} is a {type_name(value)}; expected an array")
     return np.asarray(value)
 

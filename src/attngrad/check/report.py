@@ -3,7 +3,7 @@
 import math
 import textwrap
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -45,6 +45,10 @@ class Finding:
             if stop - start < size:
                 words.append(f"{names[rank][axis] if rank in names else f'axis {axis} at'} {index[-1]}")
         return f"{self.name}[{', '.join(index)}] ({', '.join(words)})" if words else f"all over {self.name}"
+
+    def noting(self, *remarks: str) -> "Finding":
+        """The same finding, with more in its note."""
+        return replace(self, note="; ".join(filter(None, (self.note, *remarks))))
 
     def heat_map(self, height: int = 24, width: int = 64) -> str:
         """The errors as shaded text. Leading axes are stacked as rows, and a cell shows the worst entry in it."""

@@ -16,10 +16,6 @@ from attngrad.reference.accuracy import Expected, expected_results
 from attngrad.reference.attention import attention_forward, forward
 
 OUTPUTS = ("out", "lse")
-# In float64 the plain formula is the reference itself, so the rule's first term, which measures its error, is 0.
-FLOAT64_LEEWAY = 1000.0
-# Weights rebuilt from a saved lse carry its rounding, and correct kernels then miss the rule narrowly.
-FLOAT32_LEEWAY = 3.0
 
 
 def bounding_region(faulty: NDArray[np.bool_]) -> Region | None:
@@ -45,6 +41,11 @@ def misshapen(name: str, method: str, given: NDArray, shape: tuple[int, ...]) ->
     return Finding(name, "wrong", method, shape, note=f"the result has shape {given.shape}; expected {shape}")
 
 
+def not_finite(finding: Finding, broken: NDArray[np.bool_]) -> Finding:
+    note = f"{broken.sum():,} of {broken.size:,} entries are NaN or infinite"
+    return replace(finding, status="wrong", region=bounding_region(broken), note=note)
+
+
 @np.errstate(all="ignore")
 def compare(name: str, result: NDArray, expected: Expected, method: str = "float64 reference") -> Finding:
     right = expected.value
@@ -59,10 +60,10 @@ def compare(name: str, result: NDArray, expected: Expected, method: str = "float
     if expected.accepts(result):
         return finding
     errors = entries["errors"]
-    broken = ~np.isfinite(errors)
-    note = f"{broken.sum():,} of {broken.size:,} entries are NaN or infinite" if broken.any() else ""
-    faulty = broken if broken.any() else errors >= min(max(8 * each, errors.max() / 1e3), errors.max() / 4)
-    return replace(finding, status="wrong", region=bounding_region(faulty), note=note)
+    if (broken := ~np.isfinite(errors)).any():
+        return not_finite(finding, broken)
+    faulty = errors >= min(max(8 * each, errors.max() / 1e3), errors.max() / 4)
+    return replace(finding, status="wrong", region=bounding_region(faulty))
 
 
 def exact_steps(arguments: Mapping[str, Any], keep: NDArray | None = None) -> ForwardSteps:
@@ -72,14 +73,15 @@ def exact_steps(arguments: Mapping[str, Any], keep: NDArray | None = None) -> Fo
     return steps if keep is None else forward(Q, K, V, replace(steps.tables, keep=keep))
 
 
-def expectations(
-    arguments: Mapping[str, Any], keep: NDArray | None = None, leeway: float = FLOAT64_LEEWAY
-) -> dict[str, Expected]:
-    """By result: "out", "lse", and each gradient under its input's name. `leeway` widens float64's allowance."""
+def expectations(arguments: Mapping[str, Any], keep: NDArray | None = None, leeway: float = 1.0) -> dict[str, Expected]:
+    """By result: "out", "lse", and each gradient under its input's name. `leeway` widens every allowance."""
     q, k, v, dout = (arguments[name] for name in ("q", "k", "v", "dout"))
     expected = expected_results(q, k, v, dout, keep=keep, **_options(arguments))
-    factor = {"float64": leeway, "float32": FLOAT32_LEEWAY}.get(q.dtype.name, 1.0)
-    return {name.removeprefix("d"): Expected(x.value, factor * x.allowance) for name, x in expected.items()}
+    if q.itemsize > 2:
+        # Correct kernels miss the rule here: weights rebuilt from a saved lse carry its rounding, and a plain loop's
+        # running sum drifts by the root of its length, which the rule's blocked sums do not.
+        leeway *= max(3, max(q.shape[-2], k.shape[-2]) ** 0.5 / 8)
+    return {name.removeprefix("d"): Expected(x.value, leeway * x.allowance) for name, x in expected.items()}
 
 
 def _options(arguments: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from attngrad.check.attempts import Attempt, attempt
+from attngrad.check.attempts import Attempt, attempt, is_causal
 from attngrad.check.cases import (
     BIAS_GRADIENT,
     FEATURES,
@@ -22,12 +22,11 @@ from attngrad.check.cases import (
 from attngrad.check.diagnosis import merged
 from attngrad.check.kernel import Kernel, KernelError
 from attngrad.check.report import Diagnosis, Failure, Finding
-from attngrad.check.results import FLOAT64_LEEWAY
 
 HEAD_SIZES = (16, 64, 128, 40, 5)
 SMALL_HEAD_SIZES = (1, 2, 4, 8)
 MAX_FAILURES = 4
-AS_FLOAT32 = 2.0**32  # the leeway at which float64 results need only be about as good as float32's
+AS_FLOAT32 = 2.0**29  # the leeway at which float64 results need only be as good as float32's
 
 
 class Limits(NamedTuple):
@@ -63,11 +62,14 @@ class Sweep:
             errors = []
             for size in limits.head_sizes[:1] if limits.head_sizes else HEAD_SIZES:
                 base = Case(dtype, self.kernel.layout, size, size, length, length)
+                arguments = base.build(self.seed)
                 try:
-                    self.kernel.run(base.build(self.seed))
+                    out = self.kernel.run(arguments)["out"]
                 except KernelError as error:
                     errors.append((base, error))
                 else:
+                    if not self._dtypes and "causal" not in self.kernel.names:
+                        self.kernel.always_causal = is_causal(arguments, out)
                     self._dtypes.append(dtype)
                     yield base
                     break
@@ -90,7 +92,7 @@ class Sweep:
             if one_table and "bias" in case.traits:
                 case = replace(case, traits=case.traits - {"mask"})
             features = case.features | ({f"head size {case.size}"} if case.size != base.size else set())
-            if features & limits.skip or any(refused <= features for refused in self._refused):
+            if self._is_excluded(case) or any(refused <= features for refused in self._refused):
                 continue
             try:
                 tried = self._attempt(case)
@@ -122,6 +124,10 @@ class Sweep:
             lines.append("keywords that the signature does not name: list them in names")
         if absent := [name for name in (*OPTIONS, "q_offset") if name not in kernel.names]:
             lines.append(f"{', '.join(absent)}: not in the signature")
+        if kernel.always_causal:
+            lines.append("attention without a causal mask: the function always applies one")
+        if "return_lse" in self.options:
+            lines.append("the gradient through lse: check_gradients covers it")
         if limits.skip:
             lines.append(f"{', '.join(sorted(limits.skip))}: skipped on request")
         if limits.multiple > 1:
@@ -130,8 +136,13 @@ class Sweep:
             lines.append("float64 to more than float32's accuracy: state it in dtypes")
         return lines + [f"{what}: {why}" for what, why in self._gaps.items()]
 
+    def _is_excluded(self, case: Case) -> bool:
+        may_see_no_key = self.kernel.always_causal and case.queries > case.keys
+        return may_see_no_key or not case.features.isdisjoint(self.limits.skip)
+
     def _attempt(self, case: Case) -> Attempt:
-        return attempt(self.kernel, case, self.seed, FLOAT64_LEEWAY if self.limits.dtypes_stated else AS_FLOAT32)
+        lenient = case.dtype == np.float64 and not self.limits.dtypes_stated
+        return attempt(self.kernel, case, self.seed, AS_FLOAT32 if lenient else 1.0)
 
     def _note_refusal(self, case: Case, features: frozenset[str], error: KernelError) -> None:
         """An exception is a gap in the check. It is also a crash, if the function should have taken the case."""
@@ -160,8 +171,7 @@ class Sweep:
             self._failed[name] += finding.status == "wrong"
             if finding.status == "wrong" and self._failed[name] == 1:
                 hint = "is the layout stated, and is every option off by default?" if plain and name == "out" else ""
-                note = "; ".join(filter(None, (f"first seen on {tried.case}", finding.note, hint)))
-                self._worst[name] = replace(finding, note=note)
+                self._worst[name] = finding.noting(f"first seen on {tried.case}", hint)
             elif not self._failed[name] and finding.error * worst.tolerance > worst.error * finding.tolerance:
                 self._worst[name] = finding
 
@@ -181,7 +191,7 @@ class Sweep:
         seen = {failed.case}
         while True:
             for case in reductions(failed.case, sizes, self.limits.multiple):
-                if case in seen or case.features & self.limits.skip:
+                if case in seen or self._is_excluded(case):
                     continue
                 seen.add(case)
                 try:

@@ -18,6 +18,7 @@ from attngrad.check.subject import epsilon
 RESOLUTION = 0.02  # "ok" promises that an error of this share of the gradient would have been seen
 DIRECTIONS = 5
 FEW_OUTPUTS = 8
+SWALLOWED = 1000  # the size of the terms that a function may add and take away again
 CONFIRMED_ENTRIES = 4  # once so many stay wrong under other steps, the rest are believed
 
 
@@ -47,6 +48,9 @@ class Trial:
         self.probes = [(along.step(self.size * direction), probe)]
         # If no step shows a clean slope, or clean flatness, the error estimates mean nothing.
         self.legible = probe.kinked or probe.noise <= max(0.2 * probe.signal, 30 * along.point.rounding)
+        # An output that stays put proves nothing if rounding inside the function could have swallowed its change.
+        if not probe.signal and rms(self.given) * along.typical < SWALLOWED * along.epsilon:
+            self.legible = False
 
     def every_entry(self) -> Outcome:
         along = self.along
@@ -55,7 +59,7 @@ class Trial:
         usual = float(np.median(noise))  # one entry's own estimate may be low by chance
         allowed = self.slack * (np.abs(slopes).max(axis=1) + rms(slopes))
         tolerance = 5 * np.maximum(noise, usual) + allowed
-        errors = np.sqrt(np.mean((self.given - slopes) ** 2, axis=1))
+        errors = np.hypot.reduce(self.given - slopes, axis=1) / math.sqrt(slopes.shape[1])
         confirmed = 0
         for index in np.argsort(tolerance - errors):
             if errors[index] <= tolerance[index] or confirmed == CONFIRMED_ENTRIES:
@@ -70,7 +74,11 @@ class Trial:
         finding = self._finding("every entry", bool(faulty.any()), rms(errors), rms(tolerance), size)
         entries = entry_errors(*(x.reshape(self.shape) for x in (self.given[:, 0], slopes[:, 0], 5 * noise)))
         finding = replace(finding, region=bounding_region(faulty), **entries)
-        return Outcome(finding, Evidence(self.shape, slopes[:, 0]))
+        # Among near-ties an entry moves the output a little and then no further, which looks like a slope of 0.
+        floor = 30 * along.point.rounding / (self.size * along.sizes.ravel())
+        jagged = noise > np.maximum(0.2 * np.abs(slopes).min(axis=1), floor)
+        doubtful = faulty.any() and jagged[faulty.ravel()].all()
+        return Outcome(finding, Evidence(self.shape, slopes[:, 0]), bool(doubtful))
 
     def random_directions(self) -> Outcome:
         for count in DIRECTIONS, 2 * DIRECTIONS, 3 * DIRECTIONS:
@@ -82,7 +90,9 @@ class Trial:
             nearly_resolved = error <= tolerance and RESOLUTION * size < tolerance < 2 * RESOLUTION * size
             if not (close_call or nearly_resolved):
                 break
-        wrong = error > tolerance * (1 if tolerance <= 5 * RESOLUTION * size else 2.5)  # heavy noise is known less well
+        few_outputs = self.along.point.out.size <= FEW_OUTPUTS
+        # Heavy noise is known less well, and least of all from few outputs.
+        wrong = error > tolerance * (1 if tolerance <= 5 * RESOLUTION * size else 10 if few_outputs else 2.5)
         length = rms([norm(step) for step, _ in self.probes]) or 1.0
         finding = self._finding(f"{count} directions", wrong, error / length, tolerance / length, size / length)
         steps = np.stack([step.ravel() for step, _ in self.probes])
@@ -93,11 +103,7 @@ class Trial:
         )
         kinks = sum(probe.kinked for _, probe in self.probes)
         narrowly_wrong = RESOLUTION / 10 * size < tolerance < error < 10 * tolerance
-        return Outcome(
-            finding,
-            evidence,
-            kinks > count / 2 or (narrowly_wrong and (kinks > 0 or self.along.point.out.size <= FEW_OUTPUTS)),
-        )
+        return Outcome(finding, evidence, kinks > count / 2 or (narrowly_wrong and (kinks > 0 or few_outputs)))
 
     def locate(self, calls: int) -> Region | None:
         """Where the fault that `random_directions` found lies, in at most so many forward calls."""

@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import importlib
 import inspect
-import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -110,13 +109,12 @@ def _load(target: str) -> Any:
     module, _, name = target.rpartition(":")
     if not module:
         raise ValueError(f"{target!r} is not of the form MODULE:FUNCTION")
-    folder = os.getcwd()
-    if module.endswith(".py"):
-        path = Path(module).resolve(strict=True)
-        folder, module = str(path.parent), path.stem
-    sys.path.insert(0, folder)
+    path = Path(module).resolve(strict=True) if module.endswith(".py") else None
+    sys.path.insert(0, str(path.parent if path else Path.cwd()))
     try:
-        found = importlib.import_module(module)
+        found = importlib.import_module(path.stem if path else module)
+        if path and Path(getattr(found, "__file__", None) or "").resolve() != path:
+            raise ImportError(f"another module is already called {path.stem}; rename the file")
         for attribute in name.split("."):
             found = getattr(found, attribute)
     except Exception as error:
