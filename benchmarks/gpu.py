@@ -25,7 +25,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 import attngrad
 from attngrad import memory
 from attngrad.bench import Case, interleaved
-from attngrad.cli.display import format_bytes
+from attngrad.units import format_bytes
 
 REHEARSAL = not torch.cuda.is_available()
 DEVICE = "cpu" if REHEARSAL else "cuda"
