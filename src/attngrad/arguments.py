@@ -3,6 +3,7 @@
 import functools
 import math
 import numbers
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypedDict
 
@@ -12,6 +13,7 @@ from attngrad.problem import Array, Problem, Settings
 
 MAX_LENGTH = 2**30  # with offsets held to the same limit, positions and distances fit in 32 bits
 MAX_HEAD_SIZE = 2**16
+_LARGEST_FLOAT = sys.float_info.max
 FLOAT_DTYPES = ("float32", "bfloat16", "float16", "float64")
 
 
@@ -46,6 +48,7 @@ class Framework(NamedTuple):
 def _adopt_numpy(name: str, value: Any, q: Array) -> Array:
     if not isinstance(value, np.ndarray | np.generic | list | tuple):
         raise TypeError(f"{name} is a {type_name(value)} but q is a NumPy array; pass arrays of one kind")
+    _refuse_masked(name, value)
     return np.asarray(value)
 
 
@@ -159,7 +162,13 @@ def check_like(name: str, array: Any, shape: tuple[int, ...], owner: str) -> Non
         raise TypeError(f"{name} is a {type_name(array)}; expected a NumPy array")
     if array.shape != shape:
         raise ValueError(f"{name} has shape {array.shape}; expected that of {owner}, {shape}")
+    _refuse_masked(name, array)
     _check_dtype(name, array, "float")
+
+
+def _refuse_masked(name: str, array: Any) -> None:
+    if isinstance(array, np.ndarray) and type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):
+        raise TypeError(f"{name} is a masked array, whose mask would be ignored; hide keys with key_mask or mask")
 
 
 def _check_qkv(framework: Framework, q: Array, k: Array, v: Array) -> None:
@@ -167,6 +176,7 @@ def _check_qkv(framework: Framework, q: Array, k: Array, v: Array) -> None:
         if not isinstance(array, framework.array_type):
             expected = "a NumPy array" if name == "q" else f"a {type_name(q)}, like q"
             raise TypeError(f"{name} is a {type_name(array)}; expected {expected}")
+        _refuse_masked(name, array)
     if not q.dtype == k.dtype == v.dtype:
         raise TypeError(f"q, k and v must share a dtype; got {dtype_name(q)}, {dtype_name(k)} and {dtype_name(v)}")
     _check_dtype("q", q, "float")
@@ -210,10 +220,10 @@ def _check_dtype(name: str, array: Array, kind: str) -> None:
 def _real(name: str, value: Any) -> float:
     if type(value) is not float and (isinstance(value, bool) or not isinstance(value, numbers.Real)):
         raise TypeError(f"{name} is a {type_name(value)}; expected a plain number")
-    number = float(value)
-    if not -math.inf < number < math.inf:
+    number: Any = value if isinstance(value, int) else float(value)  # an int may be too large to convert
+    if not -_LARGEST_FLOAT <= number <= _LARGEST_FLOAT:
         raise ValueError(f"{name} is {value}; expected a finite number")
-    return number
+    return float(number)
 
 
 def _integer(name: str, value: Any, lowest: int, highest: int) -> int:

@@ -33,6 +33,8 @@ def empty_like(model: Array, last: int, dtype: np.dtype) -> Array:
     shape = (*model.shape[:-1], last)
     if model.flags.c_contiguous:
         return np.empty(shape, dtype)
+    if last == model.shape[-1] and 0 not in model.strides:
+        return np.empty_like(model, dtype, subok=False)  # the same as below, and quicker
     return np.ndarray(shape, dtype, strides=[step * dtype.itemsize for step in strides_like(shape, model.strides)])
 
 

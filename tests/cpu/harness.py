@@ -12,6 +12,10 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from attngrad.cpu import launcher
+from tests.conformance.interfaces import through_numpy
+from tests.conformance.route import Route
+
+CPU = Route("cpu", through_numpy("cpu"))
 
 
 @contextlib.contextmanager

@@ -5,12 +5,9 @@ import numpy as np
 import pytest
 
 from tests.conformance.cases import Case, Shape
-from tests.conformance.interfaces import through_numpy
 from tests.conformance.judge import assert_accurate
-from tests.conformance.route import Route
-from tests.cpu.harness import on_threads
+from tests.cpu.harness import CPU, on_threads
 
-CPU = Route("cpu", through_numpy("cpu"))
 ONE_LONG_HEAD = Shape((), 1, 1, 1100, 1100, 24, 17)
 MANY_HEADS = Shape((7,), 4, 2, 150, 270, 16, 9)
 
@@ -57,3 +54,8 @@ def test_tiles_whose_weights_all_vanish(triangle):
     arguments = Case("vanishing", Shape((), 2, 2, 403, 403, 16, 9), ("dropout",)).build(np.float32)
     bias = np.full((403, 403), -1e9, np.float32)
     assert_right_on_any_threads(arguments | {"bias": bias - triangle(bias)})
+
+
+def test_a_shared_bias_whose_tokens_straddle_blocks():
+    arguments = Case("groups of three", Shape((4,), 6, 2, 200, 300, 16, 9)).build(np.float32)
+    assert_right_on_any_threads(arguments | {"bias": np.random.default_rng(0).standard_normal((200, 300), np.float32)})

@@ -39,7 +39,6 @@ from attngrad.cpu.scores import (
     match,
     read_keys,
     read_slopes,
-    score_factor,
     take_key_side,
     take_patch,
     take_query_side,
@@ -55,7 +54,6 @@ from attngrad.cpu.turns import (
     DQ,
     DV,
     ROW_GRADIENTS,
-    UNSHARED,
     await_turn,
     close_sums,
     open_sums,
@@ -147,7 +145,7 @@ def backward(plan: Plan, like: Real) -> None:
                     continue
                 for array in DBIAS, BIAS:
                     expect_patch(plan, lines, array, block, patch, -1)
-                match(plan, weights, k, q, patch, score_factor(plan), lines)
+                match(plan, weights, k, q, patch, plan.scale, lines)
                 adjust_scores(plan, weights, scoring, view, block, patch)
                 if not has_weight(weights, rows.largest, patch):
                     continue
@@ -225,7 +223,7 @@ def _multiply(target: Tile, factors: Tile, patch: Patch) -> None:
 @compiled
 def clear_bias_gradient(plan: Plan, view: View, block: Block) -> None:
     """Of a block's own rows. Where tasks share them, the launcher has done it."""
-    if has(plan, DBIAS) and plan.bias_sharing == UNSHARED:
+    if has(plan, DBIAS) and not plan.shares_bias:
         clear(view.spare, 1, plan.key_tile)
         dbias, zeros = query_table(plan, DBIAS, block.head), tile_of(view.spare[0], 0)
         for row in range(block.first_row, block.first_row + block.rows):

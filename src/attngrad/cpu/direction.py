@@ -19,7 +19,6 @@ from attngrad.cpu.scores import (
     match,
     read_keys,
     read_patch,
-    score_factor,
     take_key_side,
     take_patch,
     take_query_side,
@@ -170,12 +169,12 @@ def score_with_tangent(
 ) -> None:
     values, tangents, lanes = scores.values, scores.tangents, range(0, patch.rows, LANES)
     match_tangent(plan, tangents, values, k, q, has(plan, TQ), patch, plan.scale)
-    match(plan, values, k.pairs, q[0], patch, score_factor(plan))
+    match(plan, values, k.pairs, q[0], patch, plan.scale)
     if plan.softcap and has(plan, DOUT):  # the slope is 1 - tanh², whose own slope is -2 tanh (1 - tanh²)
-        factor = -2 / plan.softcap
+        inverse, factor = 1 / plan.softcap, -2 / plan.softcap
         for key in range(patch.keys):
             for lane in lanes:
-                scores.cap_bend[key, lane] = tanh(values[key, lane]) * tangents[key, lane] * factor
+                scores.cap_bend[key, lane] = tanh(values[key, lane] * inverse) * tangents[key, lane] * factor
     adjust_scores(plan, values, scoring, view, block, patch)
     if plan.softcap:
         for key in range(patch.keys):

@@ -39,7 +39,6 @@ from attngrad.cpu.scores import (
     match,
     read_keys,
     read_slopes,
-    score_factor,
     take_key_side,
     take_patch,
     take_query_side,
@@ -121,7 +120,7 @@ def forward(plan: Plan, like: Real) -> None:
                 if not patch.keys:
                     continue
                 expect_patch(plan, lines, BIAS, block, patch, 1)
-                match(plan, weights, k, q, patch, score_factor(plan), lines)
+                match(plan, weights, k, q, patch, plan.scale, lines)
                 adjust_scores(plan, weights, scoring, view, block, patch)
                 if not has_weight(weights, running.largest, patch):
                     continue

@@ -18,7 +18,7 @@ from attngrad.problem import Array, Problem, Settings
 
 KEY_TILE = 128
 _UNBOUNDED = 2**62 - 2**32
-_LARGEST_CAP = 1e30  # a larger one would change no score that float32 can hold to 8 digits
+_SMALLEST_CAP, _LARGEST_CAP = 1e-30, 1e30  # these and their inverses fit float32, and going further changes nothing
 _BLOCK_BYTES = 2**18  # of Q and dO in a block: with their copies and dQ they stay in the second cache level
 _WORK_A_THREAD = 2**19  # multiply-adds that repay waking one
 _TASKS_A_THREAD = 6  # enough that threads finish at about the same time
@@ -56,7 +56,7 @@ def _plan(
         key_size,
         value_size,
         settings.scale,
-        min(settings.softcap or 0.0, _LARGEST_CAP),
+        0.0 if settings.softcap is None else min(max(settings.softcap, _SMALLEST_CAP), _LARGEST_CAP),
         _UNBOUNDED if settings.left is None else settings.left,
         _UNBOUNDED if settings.right is None else settings.right,
         settings.q_offset,

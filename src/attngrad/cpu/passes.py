@@ -10,7 +10,7 @@ from attngrad.cpu.host import LANES
 from attngrad.cpu.launcher import make_plan, run
 from attngrad.cpu.pages import ask_for_huge_pages, expect_large_arrays
 from attngrad.cpu.plan import QUERY_TILE, Plan
-from attngrad.cpu.turns import ACROSS_HEADS, ACROSS_ROWS, UNSHARED, slot_size
+from attngrad.cpu.turns import slot_size
 from attngrad.layout import wide_dtype
 from attngrad.problem import Array, Forward, Gradients, Problem
 from attngrad.reference.tables import sum_to_shape
@@ -63,18 +63,18 @@ def run_for_gradients(
     ask_for_huge_pages(grads)
 
     # A bias that is constant along the keys needs only each row's sum of dS, which comes with the sinks' gradient.
-    by_rows = grads.bias is not None and grads.bias.shape[-1] < plan.keys
-    dbias, sharing = None if by_rows else grads.bias, UNSHARED
+    by_rows = grads.bias is not None and grads.bias.shape[-1] != plan.keys
+    dbias, shares_bias = None if by_rows else grads.bias, False
     if dbias is not None and dbias.shape[:-1] != q.shape[:-1]:
-        sharing = ACROSS_HEADS if dbias.shape[-2] == q.shape[-2] else ACROSS_ROWS
+        shares_bias = True
         if dbias.itemsize < wide.itemsize:
             dbias = np.empty(dbias.shape, wide)
         dbias[...] = 0
     row_gradients = np.empty((*q.shape[:-1], 2)) if by_rows or grads.sinks is not None else None
 
-    shares = plan.shares if sharing == UNSHARED else 1  # tasks that wait for each other must be claimed in order
+    shares = 1 if shares_bias else plan.shares  # tasks that wait for each other must be claimed in order
     slots = min(-(-(2 * threads - 1) // shares), -(-plan.heads // shares))
-    plan = Plan._make((*plan[: Plan._fields.index("shares")], shares, 1, slots, sharing))
+    plan = Plan._make((*plan[: Plan._fields.index("shares")], shares, 1, slots, shares_bias))
     shared = shares * slots * slot_size(plan.keys, plan.key_size, plan.value_size)
     counters = plan.heads * (plan.blocks + 1)
     arrays = grads.q, grads.k, grads.v, dbias, row_gradients, *own

@@ -45,7 +45,7 @@ class Plan(NamedTuple):
 
     splits: int = 1  # forward: the parts that a head's keys are divided into, each a task
     slots: int = 0  # backward: for how many heads of a share there is room to sum dK and dV
-    bias_sharing: int = 0  # backward: which tasks add to the same bias gradients
+    shares_bias: int = 0  # backward: 1 if the bias is broadcast, so that tasks add to the same gradients
 
 
 # The launch's extra words are the `id` of each of these arrays, or 0; a kernel's own arrays follow them. All have

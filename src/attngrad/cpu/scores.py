@@ -139,14 +139,14 @@ def read_patch(plan: Plan, target: Tile, view: View, array: int, block: Block, p
 
 @compiled
 def adjust_scores(plan: Plan, scores: Tile, scoring: Scoring, view: View, block: Block, patch: Patch) -> None:
-    """From the products that `match` gave with `score_factor` to scores, -inf where hidden."""
+    """From the scaled products that `match` gave to scores, -inf where hidden."""
     lanes, keys, needs = range(0, patch.rows, LANES), range(patch.keys), patch.needs
     if plan.softcap:
-        cap, one = splat(plan.softcap, scores), splat(1, scores)
+        cap, inverse = splat(plan.softcap, scores), splat(1 / plan.softcap, scores)
         for key in keys:
             for lane in lanes:
-                squashed = tanh(scores[key, lane])
-                scores[key, lane], scoring.cap_slopes[key, lane] = squashed * cap, one - squashed * squashed
+                squashed = tanh(scores[key, lane] * inverse)
+                scores[key, lane], scoring.cap_slopes[key, lane] = squashed * cap, 1 - squashed * squashed
     for array in BIAS, MASK:
         if needs & (NEEDS_BIAS if array == BIAS else NEEDS_MASK):
             read_patch(plan, scoring.turned, view, array, block, patch)
@@ -187,8 +187,3 @@ def has_weight(scores: Tile, largest: Pointer, patch: Patch) -> bool:
             if count_lanes(real & (scores[key, lane] - top < vanishing_point(scores))) < count_lanes(real):
                 return True
     return False
-
-
-@inlined
-def score_factor(plan: Plan) -> float:
-    return plan.scale / plan.softcap if plan.softcap else plan.scale

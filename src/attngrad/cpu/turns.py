@@ -15,13 +15,12 @@ from attngrad.cpu.ir.lanes import Real
 from attngrad.cpu.ir.system import atomic_add, atomic_load, atomic_store, pause
 from attngrad.cpu.ir.tile import Pointer, Tile, pointer_at, size_of, tile_of
 from attngrad.cpu.kernel import pitch_for, round_up
-from attngrad.cpu.plan import OWN_ARRAYS, Plan, counter, key_table, locate, query_table, shared_address
+from attngrad.cpu.plan import OWN_ARRAYS, Plan, counter, key_table, query_table, shared_address
 from attngrad.cpu.table import write_rows
 from attngrad.cpu.tiles import clear
 from attngrad.cpu.visibility import Block
 
 DQ, DK, DV, DBIAS, ROW_GRADIENTS, AFTER_GRADIENTS = range(OWN_ARRAYS, OWN_ARRAYS + 6)
-UNSHARED, ACROSS_HEADS, ACROSS_ROWS = range(3)  # Plan.bias_sharing
 _DONE = 2**62
 
 
@@ -78,7 +77,7 @@ def reach(plan: Plan, task: int, key: int) -> None:
 @compiled
 def await_turn(plan: Plan, task: int, first_key: int, settled: Pointer) -> None:
     """Wait for earlier tasks that add where this one does to leave the key tile. The search starts at `settled[0]`."""
-    if plan.bias_sharing == UNSHARED and not task - task % plan.blocks <= settled[0] <= task:
+    if not plan.shares_bias and not task - task % plan.blocks <= settled[0] <= task:
         settled[0] = task - task % plan.blocks  # only the head's own blocks matter
     while atomic_load(counter(plan, settled[0])) > _DONE:
         settled[0] += 1
@@ -90,12 +89,8 @@ def await_turn(plan: Plan, task: int, first_key: int, settled: Pointer) -> None:
 
 @inlined
 def _collide(plan: Plan, task: int, other_task: int) -> bool:
-    (head, index), (other_head, other_index) = locate(plan, task), locate(plan, other_task)
-    if head == other_head:
-        return True
-    if plan.bias_sharing == ACROSS_HEADS and index != other_index:
-        return False
-    return query_table(plan, DBIAS, head).address == query_table(plan, DBIAS, other_head).address
+    head, other = task // plan.blocks, other_task // plan.blocks
+    return head == other or query_table(plan, DBIAS, head).address == query_table(plan, DBIAS, other).address
 
 
 @compiled

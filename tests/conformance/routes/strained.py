@@ -2,23 +2,20 @@
 
 import sys
 
-from tests.conformance.interfaces import through_numpy
 from tests.conformance.route import Route, map_arrays
-from tests.cpu.harness import fenced, on_threads
-
-_run = through_numpy("cpu")
+from tests.cpu.harness import CPU, fenced, on_threads
 
 
 def _crowded(*arguments):
     with on_threads(5):
-        return _run(*arguments)
+        return CPU.run(*arguments)
 
 
 def _fenced(q, k, v, dout, dlse, options):
     for at_end in False, True:
         arrays = {"q": q, "k": k, "v": v, "dout": dout, "dlse": dlse} | options
         moved = map_arrays(lambda array, at_end=at_end: fenced(array, at_end), arrays)
-        results = _run(*(moved.pop(name) for name in ("q", "k", "v", "dout", "dlse")), moved)
+        results = CPU.run(*(moved.pop(name) for name in ("q", "k", "v", "dout", "dlse")), moved)
     return results
 
 
