@@ -92,3 +92,13 @@ def test_a_failed_write_leaves_the_old_file_whole(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         write_half()
     assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("a.txt", "old")]
+
+
+def test_any_damaged_header_is_named(tmp_path):
+    path = tmp_path / "arrays.npz"
+    np.savez(path, q=np.ones((100, 100), np.float32))  # long, so that the header is parsed before the checksum fails
+    whole = path.read_bytes()
+    for at in range(whole.index(b"{'descr"), whole.index(b"}")):
+        path.write_bytes(whole[:at] + b"[" + whole[at + 1 :])
+        with pytest.raises(ValueError, match=r"arrays\.npz is truncated, damaged"):
+            read_arrays(path)

@@ -2,8 +2,6 @@
 
 import os
 import secrets
-import zipfile
-import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,8 +10,6 @@ import ml_dtypes
 import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
-
-_DAMAGE = (ValueError, TypeError, EOFError, NotImplementedError, zipfile.BadZipFile, zlib.error)
 
 
 def array_format(path: Path) -> str:
@@ -32,9 +28,11 @@ def read_arrays(path: Path) -> dict[str, NDArray]:
                 return safetensors.numpy.load_file(path)
             with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
                 arrays = {name: np.asarray(archive[name]) for name in archive.files}
+        except MemoryError as error:
+            raise MemoryError(f"{path} describes an array that does not fit in memory: {error}") from error
         except AttributeError as error:  # safetensors looks each dtype up in NumPy
             raise ValueError(f"{path} holds a dtype that cannot be read: {error}") from error
-        except (*_DAMAGE, safetensors.SafetensorError) as error:
+        except Exception as error:  # zip, zlib and NumPy's header parser raise a dozen kinds
             raise ValueError(f"{path} is truncated, damaged or not a {suffix} file of arrays: {error}") from error
     return {name: array.astype(array.dtype.newbyteorder("="), copy=False) for name, array in arrays.items()}
 

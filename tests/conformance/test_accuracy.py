@@ -41,7 +41,7 @@ def test_very_unequal_lengths(case, dtype, route):
     [
         Case(f"{queries}-{key_size}-{value_size}", Shape((), 2, 1, queries, 67, key_size, value_size))
         for key_size, value_size in [(1, 1), (2, 33), (15, 1), (64, 64), (96, 65), (192, 128), (257, 7), (512, 512)]
-        for queries in (2, 37)
+        for queries in (2, 9, 37)
     ]
 )
 def test_head_sizes(case, dtype, route):

@@ -220,3 +220,12 @@ def test_a_patched_model_can_still_be_captured(capture):
     expected = Attends()(x)
     attngrad.torch.patch()
     assert_close(capture(Attends(), x)(x), expected)
+
+
+def test_habits_that_pytorch_allows():
+    q = leaf(2, 5, 3, 8).transpose(1, 2)
+    assert_close(ours(q, q, q, dropout_p=False), theirs(q, q, q))
+    assert_close(ours(q[0], q[0], q[0]).view(15, 8), theirs(q[0], q[0], q[0]).view(15, 8))
+    with torch.inference_mode():
+        mask = torch.ones(5, 5, dtype=torch.bool).tril()
+    assert_close(*(torch.autograd.grad(f(q, q, q, mask).square().sum(), q) for f in (ours, theirs)))

@@ -8,7 +8,7 @@ from attngrad.cpu.host import LANES
 from attngrad.cpu.ir.dots import set_dot_products
 from attngrad.cpu.ir.exponential import tanh, vanishing_point
 from attngrad.cpu.ir.lanes import Real, count_lanes, fma, lane_numbers, splat, to_real, where
-from attngrad.cpu.ir.product import set_product
+from attngrad.cpu.ir.product import add_product, set_product
 from attngrad.cpu.ir.storage import read_number
 from attngrad.cpu.ir.tile import Pointer, Tile, load, part, pointer_at, size_of, tile_of
 from attngrad.cpu.kernel import round_up, take, take_tile
@@ -25,6 +25,8 @@ from attngrad.cpu.visibility import (
     Patch,
     View,
 )
+
+_LONGEST_SUM = 128  # terms in one chain of additions; a longer one loses accuracy, and its factor leaves the cache
 
 
 class QuerySide(NamedTuple):
@@ -123,7 +125,11 @@ def match(
     keys, size = part(keys, patch.offset, 0), queries.size
     if plan.rows > FEW_ROWS:
         columns = part(queries.columns, patch.lane // QUERY_TILE * round_up(size, LANES), 0)
-        set_product(target, keys, columns, (patch.keys, size, patch.rows), factor, plan.paired, lines)
+        shape = (patch.keys, min(size, _LONGEST_SUM), patch.rows)
+        set_product(target, keys, columns, shape, factor, plan.paired, lines)
+        for done in range(_LONGEST_SUM, size, _LONGEST_SUM):
+            at, shape = done >> plan.paired, (patch.keys, min(size - done, _LONGEST_SUM), patch.rows)
+            add_product(target, part(keys, 0, at), part(columns, at, 0), shape, factor, plan.paired, lines)
     else:
         clear(target, patch.keys, LANES)
         set_dot_products(target, keys, queries.rows, (patch.keys, size, patch.rows), factor, lines)

@@ -34,7 +34,10 @@ def scaled_dot_product_attention(
             return _pytorch_attention(*arguments, **keywords)
         # A CausalBias holds no values, and takes over a call only from the function that now has PyTorch's name.
         return aligned.__torch_function__(functional.scaled_dot_product_attention, (), arguments, keywords)
+    # Outside the shapes of its fused kernels PyTorch's result is always contiguous, and callers `view` it.
+    contiguous = query.ndim != 4 or query.shape[-1] != value.shape[-1]
     if not query.shape[:-2] == key.shape[:-2] == value.shape[:-2]:
+        contiguous = contiguous or not enable_gqa
         query, key, value = _broadcast(query, key, value, enable_gqa)
     options: Options = {"scale": _number(scale), "causal": is_causal, "q_offset": 0, "dropout": _number(dropout_p)}
     if aligned is not None:
@@ -43,9 +46,12 @@ def scaled_dot_product_attention(
         options["causal"] = True
         options["q_offset"] = aligned.seq_len_kv - aligned.seq_len_q if aligned.variant.name == "LOWER_RIGHT" else 0
     elif attn_mask is not None:
+        if torch.is_grad_enabled() and not torch.compiler.is_compiling() and attn_mask.is_inference():
+            attn_mask = attn_mask.clone()  # a mask that was cached during validation cannot be saved for backward
         attn_mask = attn_mask[(None,) * (query.ndim - attn_mask.ndim)]
         options["mask" if attn_mask.dtype == torch.bool else "bias"] = attn_mask
-    return attend(query, key, value, False, None, options)
+    out = attend(query, key, value, False, None, options)
+    return out.contiguous() if contiguous else out
 
 
 def patch() -> None:
@@ -105,8 +111,10 @@ def _is_plain(tensor: Any) -> bool:
 
 
 def _number(value: Any) -> Any:
-    """PyTorch takes a constant tensor of one entry for a number."""
-    return value.item() if isinstance(value, Tensor) and value.ndim == 0 and not value.requires_grad else value
+    """PyTorch takes a constant tensor of one entry for a number, and a bool, as from `self.training and self.p`."""
+    if isinstance(value, Tensor) and value.ndim == 0 and not value.requires_grad:
+        value = value.item()
+    return float(value) if isinstance(value, bool) else value
 
 
 def _broadcast(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,6 +1,7 @@
 """The CPU back end through JAX. Each shape costs a compile, so it takes a small share of the cases."""
 
-import jax
+from importlib.util import find_spec
+
 import numpy as np
 
 import attngrad
@@ -8,6 +9,8 @@ from tests.conformance.route import Route
 
 
 def through_jax(q, k, v, dout, dlse, options):
+    import jax
+
     learned = {"q": q, "k": k, "v": v} | {name: options[name] for name in ("bias", "sinks") if name in options}
 
     @jax.jit
@@ -24,4 +27,5 @@ def through_jax(q, k, v, dout, dlse, options):
         return jax.tree.map(np.asarray, run(learned, dout, dlse))
 
 
-ROUTES = [Route("cpu-jax", through_jax, dtypes=("float32", "bfloat16"), share=0.06, max_scores=2e6)]
+_ROUTE = Route("cpu-jax", through_jax, dtypes=("float32", "bfloat16"), share=0.06, max_scores=2e6)
+ROUTES = [_ROUTE] if find_spec("jax") else []
