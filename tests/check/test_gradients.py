@@ -85,6 +85,35 @@ def test_a_layer_is_recognised_whatever_its_names(name):
     assert [(found.name, list(found.inputs)) for found in report.diagnoses] == [(name, report.wrong)]
 
 
+@pytest.mark.parametrize("name", ["scale-from-width", "batch-not-summed"])
+def test_of_two_mistakes_that_halve_a_gradient_the_one_that_explains_more_is_named(name):
+    def backward(dout, X, params):
+        steps = reference.multi_head_forward(X, **params, heads=4)
+        halved = {name: x / (1 if name == "X" else 2) for name, x in right_gradients(dout, steps).items()}
+        gradients = halved if name == "batch-not-summed" else MISTAKES[name].backward(dout, steps)
+        return {"X": gradients.pop("X"), "params": gradients}
+
+    inputs = {"params": dict(zip(("Wq", "Wk", "Wv", "Wo"), normal(4, 8, 8) / 3, strict=True)), "X": normal(2, 5, 8)}
+    report = check_gradients(
+        lambda X, params: reference.multi_head_forward(X, **params, heads=4).out, inputs, backward, every_entry=False
+    )
+    assert [found.name for found in report.diagnoses] == [name]
+
+
+def test_attention_is_recognised_in_another_librarys_layout_and_names():
+    def steps(attn_mask, **arrays):
+        return reference.attention_forward(*(x.swapaxes(1, 2) for x in arrays.values()), mask=attn_mask)
+
+    def backward(dout, **inputs):
+        return [
+            x.swapaxes(1, 2) for x in MISTAKES["scale-twice"].backward(dout.swapaxes(1, 2), steps(**inputs)).values()
+        ]
+
+    inputs = dict(zip("qkv", normal(3, 1, 5, 2, 3), strict=True)) | {"attn_mask": normal(5, 5) > -0.5}
+    report = check_gradients(lambda **inputs: steps(**inputs).O.swapaxes(1, 2), inputs, backward)
+    assert [found.name for found in report.diagnoses] == ["scale-twice"]
+
+
 @pytest.mark.parametrize(
     ("spoil", "diagnosis"),
     [(np.matrix_transpose, "transposed"), (lambda dw: np.stack([dw / 4, dw * 0.75]), "batch-not-summed")],

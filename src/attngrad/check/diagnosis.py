@@ -1,5 +1,6 @@
 """Names the mistake behind a wrong gradient, by finding a faulty backward pass that gives the same numbers."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -54,13 +55,12 @@ def diagnose(
                 if left < matches[name].get(mistake.name, UNEXPLAINED):
                     matches[name][mistake.name] = left
 
-    found = []
+    found, reach = [], Counter(mistake for fits in matches.values() for mistake in fits)
     for name, gradient in given.items():
-        if matches[name]:  # of mistakes that fit about as well, the first in the catalogue
+        if matches[name]:  # of mistakes that fit about as well, the first that explains the most gradients
             closest = min(matches[name].values())
-            found.append(
-                MISTAKES[next(m for m, left in matches[name].items() if left <= 2 * closest + 1e-9)].found_in(name)
-            )
+            fitting = [mistake for mistake, left in matches[name].items() if left <= 2 * closest + 1e-9]
+            found.append(MISTAKES[max(fitting, key=reach.__getitem__)].found_in(name))
         elif general := next(_general(name, gradient, wrong[name].dtype, truth), None):
             found.append(general)
     return merged(found)

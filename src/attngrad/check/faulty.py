@@ -62,6 +62,11 @@ def scale_to_the(power: int, dO: NDArray, steps: ForwardSteps) -> Forms:
     yield backward(dO, replace(steps, tables=replace(steps.tables, scale=steps.tables.scale**power)))
 
 
+def scale_from_width(dO: NDArray, steps: ForwardSteps) -> Forms:
+    if steps.Q.ndim > 2 and (heads := steps.Q.shape[-3]) > 1:
+        yield backward(dO, replace(steps, tables=replace(steps.tables, scale=steps.tables.scale / heads**0.5)))
+
+
 def dk_not_transposed(dO: NDArray, steps: ForwardSteps) -> Forms:
     if steps.A.shape[-1] == steps.A.shape[-2]:
         back = backward(dO, steps)

@@ -11,21 +11,10 @@ from numpy.typing import NDArray
 
 from attngrad.check.cases import OPTIONS
 from attngrad.check.libraries import NumPy, duplicate, fetch, named_gradients
-from attngrad.check.signatures import parameters, with_keywords
+from attngrad.check.signatures import ALIASES, parameters, with_keywords
 
 DIFFERENTIABLE = ("q", "k", "v", "bias", "sinks")
 PARAMETERS = (*OPTIONS, "q_offset", "seed", "enable_gqa")
-# Other libraries' names for the same meaning.
-ALIASES = {
-    "is_causal": ("causal",),
-    "sm_scale": ("scale",),
-    "softmax_scale": ("scale",),
-    "dropout_p": ("dropout",),
-    "attn_mask": ("mask", "bias"),  # by its dtype, as in PyTorch
-    "attn_bias": ("bias",),
-    "window_size": ("window",),
-    "alibi_slopes": ("alibi",),
-}
 _SAVED = ("out", "lse")  # a backward function may ask for these
 _SEED = 1234
 

@@ -78,6 +78,13 @@ _CATALOGUE = (
         partial(faulty.scale_to_the, 2),
     ),
     Mistake(
+        "scale-from-width",
+        "the scale comes from the model's width",
+        "The backward pass divides by the root of all heads' size together, and the forward pass by that of one head.",
+        f"{_SCALED}, with the forward pass's scale",
+        faulty.scale_from_width,
+    ),
+    Mistake(
         "dk-not-transposed",
         "dS is not transposed for dK",
         "A key's gradient sums over the queries, which are the rows of dS. With equal lengths no shape objects.",

@@ -8,6 +8,18 @@ from typing import Any
 
 from attngrad.arguments import type_name
 
+# Other libraries' names for the same meaning.
+ALIASES = {
+    "is_causal": ("causal",),
+    "sm_scale": ("scale",),
+    "softmax_scale": ("scale",),
+    "dropout_p": ("dropout",),
+    "attn_mask": ("mask", "bias"),  # by its dtype, as in PyTorch
+    "attn_bias": ("bias",),
+    "window_size": ("window",),
+    "alibi_slopes": ("alibi",),
+}
+
 
 def with_keywords(function: Any) -> Callable[..., Any]:
     """The `apply` of a torch.autograd.Function has no signature and takes no keywords: give it those of `forward`."""
