@@ -330,6 +330,12 @@ def test_a_median_among_near_ties_raises_no_alarm(seed, shape):
     assert not check_gradients(lambda x: x.median(), {"x": x}, seed=seed).wrong
 
 
+def test_a_few_entries_among_many_ties_raise_no_alarm():
+    for seed in range(20):
+        x = torch.tensor((2 * normal(4, 6, seed=seed)).round() / 2 + 1e-6 * normal(4, 6), dtype=torch.float32)
+        assert not check_gradients(lambda x: x.topk(3).values.softmax(-1), {"x": x}, seed=seed).wrong
+
+
 def test_empty_and_scalar_inputs():
     inputs = {"x": np.zeros((0, 3)), "y": np.float64(0.3)}
     check_gradients(lambda x, y: x.sum() + y**2, inputs, lambda dout, x, y: (x, 2 * y * dout)).assert_ok()

@@ -77,7 +77,8 @@ class Trial:
         # Among near-ties an entry moves the output a little and then no further, which looks like a slope of 0.
         floor = 30 * along.point.rounding / (self.size * along.sizes.ravel())
         jagged = noise > np.maximum(0.2 * np.abs(slopes).min(axis=1), floor)
-        doubtful = faulty.any() and jagged[faulty.ravel()].all()
+        blurred = along.epsilon < 1e-4 and rms(tolerance) > 5 * RESOLUTION * size
+        doubtful = faulty.any() and (blurred or jagged[faulty.ravel()].all())
         return Outcome(finding, Evidence(self.shape, slopes[:, 0]), bool(doubtful))
 
     def random_directions(self) -> Outcome:

@@ -52,9 +52,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print_json(report.to_dict() | ({"heat_map": report.heat_map()} if arguments.heat_map else {}))
     else:
-        text = f"{report}\n\n{report.heat_map()}" if arguments.heat_map else str(report)
-        encoding = sys.stdout.encoding or "utf-8"  # the formulas have signs that some consoles lack
-        print(text.encode(encoding, "replace").decode(encoding))
+        print(f"{report}\n\n{report.heat_map()}" if arguments.heat_map else report)
     return FINE if report.ok else NEGATIVE_VERDICT
 
 
