@@ -6,7 +6,7 @@ S = Q Kᵀ      dA = dO Vᵀ      dS = A ⊙ (dA - dO·O)      dV += Aᵀ dO    
 import math
 from typing import NamedTuple
 
-from attngrad.cpu.compiler import compiled, inlined
+from attngrad.cpu.compiler import compiled
 from attngrad.cpu.host import LANES
 from attngrad.cpu.ir.exponential import exp
 from attngrad.cpu.ir.lanes import Real, fma, splat, sum_lanes, where
@@ -72,7 +72,7 @@ class Rows(NamedTuple):
     mean: Pointer
 
 
-@inlined
+@compiled
 def _take_scratch(cursor: Pointer, plan: Plan, like: Real) -> tuple:
     rows = min(plan.block_tiles * QUERY_TILE, plan.rows)
     return (

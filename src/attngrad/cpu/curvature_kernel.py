@@ -7,7 +7,7 @@ tdV += tAᵀ dO + Aᵀ tdO      tdK += tdSᵀ Q + dSᵀ tQ      tdQ += tdS K + d
 from typing import NamedTuple
 
 from attngrad.cpu.backward_kernel import add_bias_gradient, clear_bias_gradient
-from attngrad.cpu.compiler import compiled, inlined
+from attngrad.cpu.compiler import compiled
 from attngrad.cpu.direction import (
     DLSE,
     DOUT,
@@ -68,7 +68,7 @@ def _take_means(cursor: Pointer, plan: Plan, like: Real) -> Means:
     return Means(tlse, mean, tmean, tsink, take_row_numbers(cursor, plan, like))
 
 
-@inlined
+@compiled
 def _take_scratch(cursor: Pointer, plan: Plan, like: Real) -> tuple:
     return (
         take_view(cursor, plan, like),

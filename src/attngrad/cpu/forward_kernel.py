@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from attngrad.cpu.compiler import compiled, inlined
+from attngrad.cpu.compiler import compiled
 from attngrad.cpu.host import LANES
 from attngrad.cpu.ir.exponential import exp
 from attngrad.cpu.ir.lanes import Real, fma, lowest, maximum, splat, to_real, where
@@ -62,7 +62,7 @@ class Running(NamedTuple):
     shrink: Pointer  # for a query tile: what the last patch's new maxima did to the earlier weights
 
 
-@inlined
+@compiled
 def _take_scratch(cursor: Pointer, plan: Plan, like: Real) -> tuple:
     rows = min(plan.block_tiles * QUERY_TILE, plan.rows)
     out = take_tile(cursor, rows, plan.value_size, like)

@@ -3,7 +3,7 @@
 S = Q Kᵀ      tS = tQ Kᵀ + Q tKᵀ      tlse = A·tS      tO = (A ⊙ tS) V + A tV - tlse · O
 """
 
-from attngrad.cpu.compiler import compiled, inlined
+from attngrad.cpu.compiler import compiled
 from attngrad.cpu.direction import (
     OUT,
     TK,
@@ -41,7 +41,7 @@ from attngrad.cpu.tiles import clear
 from attngrad.cpu.visibility import Block, Patch, open_block, patch_of, survey_keys, take_view
 
 
-@inlined
+@compiled
 def _take_scratch(cursor: Pointer, plan: Plan, like: Real) -> tuple:
     return (
         take_view(cursor, plan, like),
