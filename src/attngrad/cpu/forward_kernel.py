@@ -6,7 +6,7 @@ from typing import NamedTuple
 from attngrad.cpu.compiler import compiled
 from attngrad.cpu.host import LANES
 from attngrad.cpu.ir.exponential import exp
-from attngrad.cpu.ir.lanes import Real, fma, lowest, maximum, splat, to_real, where
+from attngrad.cpu.ir.lanes import Real, fma, lowest, max_lanes, maximum, splat, sum_lanes, to_real, where
 from attngrad.cpu.ir.prefetch import fetch
 from attngrad.cpu.ir.product import ROW_MULTIPLE, shrink_and_add_product
 from attngrad.cpu.ir.storage import read_number, write
@@ -124,14 +124,17 @@ def forward(plan: Plan, like: Real) -> None:
                 adjust_scores(plan, weights, scoring, view, block, patch)
                 if not has_weight(weights, running.largest, patch):
                     continue
-                _softmax_step(plan, weights, running, pattern, patch)
-                pair_rows(weights, patch.keys, patch.rows, plan.paired)
+                if plan.rows == 1 and not has(plan, SEED):
+                    ready = _softmax_step_of_one_row(weights, scoring.turned[0], running, patch.keys)
+                else:
+                    ready = _softmax_step(plan, weights, running, pattern, patch)
+                    pair_rows(ready, patch.keys, patch.rows, plan.paired)
                 out, values = part(running.out, patch.lane, 0), part(v, patch.offset >> plan.paired, 0)
                 shape = (patch.rows, patch.keys, v_side.size)
                 if plan.rows <= _ROWS_ONE_BY_ONE:
-                    _weigh_values(out, weights, values, shape, running.shrink, lines)
+                    _weigh_values(out, ready, values, shape, running.shrink, lines)
                 else:
-                    shrink_and_add_product(out, transposed(weights), values, shape, running.shrink, plan.paired, lines)
+                    shrink_and_add_product(out, transposed(ready), values, shape, running.shrink, plan.paired, lines)
 
         if plan.splits == 1 or _merge_splits(plan, running, block, task, split):
             _finish(plan, running, block)
@@ -154,7 +157,7 @@ def _start(plan: Plan, running: Running, block: Block, with_sink: bool) -> None:
 
 
 @compiled
-def _softmax_step(plan: Plan, scores: Tile, running: Running, pattern: Pattern, patch: Patch) -> None:
+def _softmax_step(plan: Plan, scores: Tile, running: Running, pattern: Pattern, patch: Patch) -> Tile:
     """Turn a patch's scores, in place, into weights that are not yet divided by their total."""
     dropping, threshold = has(plan, SEED), plan.threshold
     for lane in range(0, patch.rows, LANES):
@@ -176,6 +179,27 @@ def _softmax_step(plan: Plan, scores: Tile, running: Running, pattern: Pattern, 
         store(running.shrink, lane, shrink)
         store(running.largest, patch.lane + lane, largest)
         store(running.total, patch.lane + lane, total)
+    return scores
+
+
+@compiled
+def _softmax_step_of_one_row(scores: Tile, row: Pointer, running: Running, keys: int) -> Tile:
+    """The same for one query, as in generation, with the keys along the lanes. The weights go to `row`."""
+    store(row, keys, -math.inf)
+    for key in range(keys):
+        row[key] = scores[key][0]
+    old = largest = splat(running.largest[0], scores)
+    for key in range(0, keys, LANES):
+        largest = maximum(load(row, key), largest)
+    largest, total = splat(max_lanes(largest), scores), splat(0, running.total)
+    for key in range(0, keys, LANES):
+        weight = exp(load(row, key) - largest)
+        total += to_real(weight, total)
+        store(row, key, weight)
+    store(running.shrink, 0, exp(old - largest))
+    store(running.largest, 0, largest)
+    running.total[0] = running.total[0] * running.shrink[0] + sum_lanes(total)
+    return tile_of(row, 1)
 
 
 @compiled

@@ -136,10 +136,14 @@ def fma(_: Any, x: Type, y: Type, z: Type) -> Typed:
     return _common(x, y, z)(x, y, z), _on_lanes(multiply_add)
 
 
+def _larger(builder: Builder, x: Value, y: Value) -> Value:
+    return builder.select(builder.fcmp_ordered(">", x, y), x, y)
+
+
 @intrinsic
 def maximum(_: Any, x: Type, y: Type) -> Typed:
     """The larger float; y if either is NaN."""
-    return _common(x, y)(x, y), _on_lanes(lambda builder, x, y: builder.select(builder.fcmp_ordered(">", x, y), x, y))
+    return _common(x, y)(x, y), _on_lanes(_larger)
 
 
 @intrinsic
@@ -158,14 +162,23 @@ def where(_: Any, condition: Type, x: Type, y: Type) -> Typed:
     return result(condition, x, y), lower
 
 
-@intrinsic
-def sum_lanes(_: Any, x: Type) -> Typed:
+def _reduction(combine: Callable[..., Value]) -> Callable[..., Value]:
     def emit(builder: Builder, vector: Value) -> Value:
         while half := vector.type.count // 2:
-            vector = builder.fadd(*(shuffle(builder, vector, vector, range(at, at + half)) for at in (0, half)))
+            vector = combine(builder, *(shuffle(builder, vector, vector, range(at, at + half)) for at in (0, half)))
         return builder.extract_element(vector, I32(0))
 
-    return x.dtype(x), _on_lanes(emit)
+    return _on_lanes(emit)
+
+
+@intrinsic
+def sum_lanes(_: Any, x: Type) -> Typed:
+    return x.dtype(x), _reduction(ir.IRBuilder.fadd)
+
+
+@intrinsic
+def max_lanes(_: Any, x: Type) -> Typed:
+    return x.dtype(x), _reduction(_larger)
 
 
 @intrinsic
