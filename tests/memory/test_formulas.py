@@ -112,6 +112,8 @@ def test_lora_trains_only_its_adapters():
         (lambda: account(1e9, lora_rank=4), "model's shape"),
         (lambda: account(TEXTBOOK, lora_rank=4, lora_targets=["q_proj"]), "this model has Wq"),
         (lambda: account(TEXTBOOK, tensor_parallel=3), "do not divide 8 heads"),
+        (lambda: account(GPTShape(2, 8, 64, kv_heads=2), tensor_parallel=4), "do not divide 2 key-value heads"),
+        (lambda: account(GPTShape(2, 8, 64, positions=64)).changed(length=65), "has 64 positions"),
         (lambda: account(TEXTBOOK, sequence_parallel=True), "tensor-parallel"),
     ],
 )

@@ -65,6 +65,25 @@ def test_options_apply_to_any_module():
     assert not fit(ledger.changed(batch=batch + 1), "2GB").fits
 
 
+def test_recomputation_passes_over_a_layer_that_works_in_place():
+    model = nn.Sequential(nn.Linear(3, 5), nn.ReLU(inplace=True), nn.Linear(5, 2))
+    assert account(model, inputs=torch.ones(7, 3), recompute=True).saved == 7 * (3 + 5) * 4
+
+
+def test_an_lstm_keeps_its_gates():
+    ledger = account(nn.LSTM(3, 5), inputs=torch.ones(4, 2, 3))
+    assert ledger.saved > 4 * 2 * 4 * 5 * 4
+    assert torch.backends.mkldnn.enabled
+
+
+def test_a_compiled_module_is_traced_as_it_is_written():
+    def never(*_):
+        raise AssertionError("a trace compiles nothing")
+
+    model, x = Normalised(), torch.ones(2, 70, 48)
+    assert account(torch.compile(model, backend=never), inputs=x).peak == account(model, inputs=x).peak
+
+
 def test_a_huge_module_on_the_meta_device_allocates_nothing():
     model = nn.Linear(10**6, 10**6, bias=False, device="meta")
     ledger = account(model, inputs=torch.empty(10**5, 10**6, device="meta"), optimizer="sgd")

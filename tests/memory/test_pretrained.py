@@ -53,11 +53,11 @@ def test_fused_attention_matches_a_real_step(precision):
     assert_matches(ledger, real_model(config, ledger.plan))
 
 
-@pytest.mark.parametrize("targets", [(), ("q_proj", "v_proj")])
+@pytest.mark.parametrize("targets", ["all-linear", ["q_proj", "v_proj"]])
 def test_lora_matches_peft(targets):
     config = small_config("LlamaForCausalLM")
     ledger = account(config, **ON_CPU | {"precision": "bf16", "lora_rank": 6, "lora_targets": targets})
-    settings = peft.LoraConfig(r=6, lora_alpha=12, target_modules=list(targets) or "all-linear")
+    settings = peft.LoraConfig(r=6, lora_alpha=12, target_modules=targets)
     model = peft.get_peft_model(real_model(config, ledger.plan), settings)
     assert ledger.state.trainable == model.get_nb_trainable_parameters()[0]
     assert_matches(ledger, model)
@@ -129,11 +129,26 @@ def test_a_given_model_is_traced_as_its_config_is_and_left_unchanged():
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
+def test_a_models_own_checkpointing_is_only_the_default():
+    config = small_config("LlamaForCausalLM")
+    plain = account(config, **ON_CPU)
+    config.gradient_checkpointing = True
+    for model in config, real_model(copy.deepcopy(config), plain.plan):
+        ledger = account(model, **ON_CPU)
+        assert ledger.plan.recompute
+        assert ledger.changed(recompute=False).saved == plain.saved
+
+
 def test_a_configs_quantization_is_honoured_or_named():
     fields = small_config("LlamaForCausalLM").to_dict()
     packed = fields | {"quantization_config": {"quant_method": "bitsandbytes", "load_in_4bit": True}}
-    assert account(packed, lora_rank=2).weights == account(fields, lora_rank=2, quantize=4).weights
-    notes = account(fields | {"quantization_config": {"quant_method": "fp8"}}).notes
+    honoured = account(packed, lora_rank=2)
+    assert honoured.weights == account(fields, lora_rank=2, quantize=4).weights
+    assert any("bnb_4bit_use_double_quant" in note for note in honoured.notes)
+    notes = account(
+        fields | {"quantization_config": {"quant_method": "fp8"}, "architectures": ["LlamaForReward"]}
+    ).notes
+    assert any("LlamaForReward" in note for note in notes)
     assert any("(fp8) is not counted" in note for note in notes)
 
 

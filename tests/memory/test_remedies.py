@@ -31,6 +31,13 @@ def test_no_change_in_a_combination_can_be_spared(capacity):
         assert not fit(ledger.changed(**rest), capacity).fits
 
 
+def test_no_drastic_change_is_made_for_nothing_or_made_twice():
+    assert options_for(account(SHAPE, lora_rank=8, batch=16), "6GB") == [{"batch": 3, "accumulate": True}]
+    adapted = account(GPTShape(32, 32, 4096), lora_rank=8)
+    assert {"quantize": 4} in options_for(adapted, "16GB")
+    assert {"recompute": True} in options_for(adapted, "16GB")
+
+
 def test_the_fewest_devices_and_the_lowest_zero_stage():
     assert options_for(account(70e9), "80GB") == [{"zero": 3, "devices": 16}]
     assert options_for(account(7.5e9, devices=64), "40GB")[0] == {"zero": 1}

@@ -1,8 +1,6 @@
 """How `attngrad memory` prints a ledger."""
 
-import io
 import re
-import sys
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -55,8 +53,6 @@ def show(
     if advice is not None:
         parts += [_verdict(ledger, advice), *([_remedies(advice.remedies)] if advice.remedies else [])]
     parts.append(_notes(ledger))
-    if isinstance(sys.stdout, io.TextIOWrapper):  # not every encoding has the signs in the backward rules
-        sys.stdout.reconfigure(errors="replace")
     terminal = console()
     for part in parts:
         terminal.print(part)
@@ -70,8 +66,9 @@ def _heading(ledger: Ledger, given: Collection[str]) -> str:
     lines[0] += f", of which {trainable:,} train" if trainable != ledger.parameters else ""
     relevant = _ASSUMED_FOR_ACTIVATIONS + _ASSUMED if ledger.entries else _ASSUMED
     assumed = {name: getattr(plan, name) for name in relevant if name not in given}
-    if plan.quantize and "quantize" not in given:
-        assumed["quantize"] = plan.quantize
+    for name in "quantize", "recompute":  # a config may ask for these
+        if getattr(plan, name) and name not in given:
+            assumed[name] = getattr(plan, name)
     if plan.zero and "devices" not in given:
         assumed["devices"] = plan.devices
     if assumed:

@@ -39,8 +39,8 @@ class ParameterCount:
     def ledger(self, plan: Plan) -> Ledger:
         state = self.state(plan)
         note = (
-            "Activations are not counted, so batch, length, attention and recomputation change nothing: "
-            "give the model's shape or its config for those."
+            "Activations are not counted, so batch, length, attention, recomputation and a chunked loss "
+            "change nothing: give the model's shape or its config for those."
         )
         return Ledger(self, plan, state, (), with_state(state, {}), notes=(note,))
 
@@ -77,8 +77,11 @@ class GPTShape:
         return f"{'textbook ' * self.textbook}GPT ({sizes}{', dropout' * bool(self.dropout)})"
 
     def state(self, plan: Plan) -> State:
-        if self.heads % plan.tensor_parallel:
-            raise ValueError(f"{plan.tensor_parallel} tensor-parallel devices do not divide {self.heads} heads")
+        for count, name in (self.heads, "heads"), (self.kv_heads or self.heads, "key-value heads"):
+            if count % plan.tensor_parallel:
+                raise ValueError(f"{plan.tensor_parallel} tensor-parallel devices do not divide {count} {name}")
+        if plan.length > self.limit(plan, "length"):
+            raise ValueError(f"length is {plan.length:,}, but the model has {self.positions:,} positions")
         return training_state(list(self._weights(plan)), plan)
 
     def limit(self, plan: Plan, option: str) -> int:

@@ -82,9 +82,10 @@ class Plan:
             if getattr(self, name) not in (False, True):
                 raise TypeError(f"{name} is {getattr(self, name)!r}; expected True or False")
         targets = self.lora_targets.split(",") if isinstance(self.lora_targets, str) else self.lora_targets
-        object.__setattr__(self, "lora_targets", tuple(name.strip() for name in targets if name.strip()))
-        if self.lora_targets and not self.lora_rank:
+        targets = tuple(name.strip() for name in targets if name.strip())
+        if targets and not self.lora_rank:
             raise ValueError("LoRA targets are named, but no LoRA rank")
+        object.__setattr__(self, "lora_targets", () if targets == ("all-linear",) else targets)  # peft's word for it
         if self.quantize and not self.lora_rank:
             raise ValueError(f"{self.quantize}-bit weights are frozen, so nothing would train; give a LoRA rank too")
         if self.sequence_parallel and self.tensor_parallel == 1:

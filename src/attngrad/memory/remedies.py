@@ -28,13 +28,14 @@ def remedies(ledger: Ledger, capacity: int | float | str) -> list[Remedy]:
     if search.fits([]):
         return []
     mild = [change for change in _mild_changes(ledger.plan) if search.helps(change)]
-    drastic = list(_drastic_changes(ledger.plan))
+    drastic = [change for change in _drastic_changes(ledger.plan) if search.is_new(change)]
     found = [[change] for change in mild if search.fits([change])]
     if together := search.cheapest([], mild):
         found.append(together)
     for change in drastic:
         if chosen := search.cheapest([change], [one for one in mild if not one.options.keys() & {"zero", "optimizer"}]):
-            found.append(chosen)
+            if not search.fits(chosen[:-1]):  # or else the drastic change would be made for nothing
+                found.append(chosen)
             if "lora_rank" in change.options:  # so there is no need to quantize as well
                 break
     order = [change.cost for change in mild + drastic]
@@ -68,9 +69,9 @@ def _mild_changes(plan: Plan) -> Iterator[Change]:
 def _drastic_changes(plan: Plan) -> Iterator[Change]:
     if plan.devices < _MOST_DEVICES:
         yield Change({"zero": 3, "devices": _MOST_DEVICES}, "more devices")
-    adapters = {"lora_rank": plan.lora_rank or _LORA_RANK}
+    adapters: dict[str, Any] = {"lora_rank": plan.lora_rank or _LORA_RANK}
     if plan.precision in ("fp32", "autocast"):
-        adapters["precision"] = "bf16"  # type: ignore[assignment]
+        adapters["precision"] = "bf16"
     yield Change(adapters, "frozen weights in bfloat16, with adapters to train")
     yield Change(adapters | {"quantize": 4}, "frozen weights in 4 bits, with adapters to train")
 
@@ -78,6 +79,9 @@ def _drastic_changes(plan: Plan) -> Iterator[Change]:
 class _Search:
     def __init__(self, ledger: Ledger, capacity: int) -> None:
         self.ledger, self.capacity = ledger, capacity
+
+    def is_new(self, change: Change) -> bool:
+        return any(value != getattr(self.ledger.plan, name) for name, value in change.options.items())
 
     def helps(self, change: Change) -> bool:
         try:

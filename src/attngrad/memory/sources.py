@@ -27,9 +27,11 @@ def account(model: Any, *, inputs: Any = None, loss: Any = None, **options: Any)
         module = GivenModule(model, inputs, loss)
         return module.ledger(module.plan(**options))
     if inputs is not None or loss is not None:
-        raise TypeError(f"inputs and loss go together with an nn.Module; the model is a {type_name(model)}")
+        raise TypeError(
+            f"inputs and loss go together with an nn.Module, and loss needs inputs; got a {type_name(model)}"
+        )
     if isinstance(model, GPTShape):
-        return model.ledger(Plan(**options))
+        return model.ledger(Plan(**{"length": min(Plan.length, model.positions or Plan.length)} | options))
     if _is_instance(model, "attngrad.nn", "GPTConfig"):
         sizes = {
             name: getattr(model, name)

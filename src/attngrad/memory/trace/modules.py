@@ -35,6 +35,14 @@ class GivenModule(TracedModel):
     def limit(self, plan: Plan, option: str) -> int | None:
         return MAX_TOKENS // (plan.length if option == "batch" else plan.batch) if callable(self._inputs) else None
 
+    def notes(self, plan: Plan) -> list[str]:
+        notes = []
+        if plan.attention != "sdpa":
+            notes.append(f"Only calls to PyTorch's scaled_dot_product_attention are taken as {plan.attention}.")
+        if any(isinstance(part, nn.LSTM) for part in self._module.modules()):
+            notes.append("An LSTM is counted cell by cell. The kernels of oneDNN and cuDNN may keep more.")
+        return notes
+
     def build(self, plan: Plan) -> nn.Module:
         if plan.loss_chunk:
             raise ValueError("a chunked loss needs a transformers language model; chunk it in the model's own code")
@@ -98,7 +106,8 @@ def recompute_layers(model: nn.Module) -> None:
     if not layers:
         raise ValueError(f"{type(model).__name__} has no ModuleList or Sequential whose layers could be recomputed")
     for layer in layers:
-        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+        if not getattr(layer, "inplace", False):  # which would overwrite the input that its checkpoint keeps
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
 
 
 def _layers(module: nn.Module) -> Iterator[nn.Module]:

@@ -33,9 +33,9 @@ _WIDENED = (
 @contextmanager
 def operators_for(plan: Plan) -> Iterator[None]:
     attend = {"fused": _our_attention, "plain": _plain_attention, "sdpa": _cuda_attention}[plan.attention]
-    composites: dict[OpOverload, Callable[..., Any]] = {}
+    composites: dict[OpOverload, Callable[..., Any]] = {aten.lstm.input: _lstm_by_cells}
     if plan.target == "cuda":
-        composites = {aten.dropout.default: _cuda_dropout, aten.rms_norm.default: _cuda_rms_norm}
+        composites |= {aten.dropout.default: _cuda_dropout, aten.rms_norm.default: _cuda_rms_norm}
     if plan.target == "cuda" or plan.attention != "sdpa":
         composites[_SDPA] = attend
     with torch.library._scoped_library("aten", "IMPL") as library:
@@ -67,6 +67,16 @@ def _if_traced(function: Callable[..., Any], operator: OpOverload, first: Tensor
 def _in_float32(operator: OpOverload, *args: Any, **kwargs: Any) -> Any:
     with torch._C._ExcludeDispatchKeyGuard(DispatchKeySet(DispatchKey.AutocastCPU)):
         return operator(*(x.float() if isinstance(x, Phantom) and x.dtype in _HALF else x for x in args), **kwargs)
+
+
+def _lstm_by_cells(*args: Any) -> Any:
+    """oneDNN's kernel keeps its gates in a workspace, whose size a trace would take as 0."""
+    was_enabled = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        return aten.lstm.input._op_dk(DispatchKey.CompositeImplicitAutograd, *args)
+    finally:
+        torch._C._set_mkldnn_enabled(was_enabled)
 
 
 def _cuda_dropout(x: Tensor, p: float, train: bool) -> Tensor:

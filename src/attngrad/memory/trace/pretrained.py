@@ -47,6 +47,8 @@ class Pretrained(TracedModel):
             defaults = {"attention": attention, "precision": own_precision(self._given)}
         elif options.get("lora_rank") and self._quantization.get("quant_method") == "bitsandbytes":
             defaults["quantize"] = 4 if self._quantization.get("load_in_4bit") else 8
+        holders = [self._config] if self._given is None else self._given.modules()
+        defaults["recompute"] = any(getattr(holder, "gradient_checkpointing", False) for holder in holders)
         if self._input == "input_values":
             defaults["length"] = 160_000  # ten seconds of sound
         elif self._positions and self._positions < Plan.length:
@@ -75,6 +77,14 @@ class Pretrained(TracedModel):
             notes.append(
                 f"The config's quantization_config ({method}) is not counted: weights are taken as unquantized."
             )
+        if plan.quantize and self._quantization.get("llm_int8_skip_modules"):
+            notes.append("The config's llm_int8_skip_modules is not counted: those layers are taken as quantized.")
+        if plan.quantize == 4 and self._quantization and not self._quantization.get("bnb_4bit_use_double_quant"):
+            notes.append(
+                "Scales are taken as quantized too. Without bnb_4bit_use_double_quant, 4-bit weights take 9% more."
+            )
+        if self._given is None and (named := self._config.architectures) and self.description not in list(named):
+            notes.append(f"The config names {named}, which transformers lacks for it; {self.description} stands in.")
         return notes
 
     @property
@@ -98,6 +108,10 @@ class Pretrained(TracedModel):
             enable({"use_reentrant": False})
         elif plan.recompute:
             recompute_layers(model)
+        else:  # whatever the model or its config came with
+            for module in model.modules():
+                if getattr(module, "gradient_checkpointing", False):
+                    module.gradient_checkpointing = False
         return model
 
     def _from_config(self, plan: Plan) -> nn.Module:

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import sys
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -103,13 +104,16 @@ class TracedModel(ABC):
             stack.enter_context(torch.random.fork_rng(devices=[]))
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(torch.enable_grad())
+            if "torch._dynamo" in sys.modules:  # a compiled module would have the recorder compiled with it
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(operators_for(plan))
             try:
                 yield recorder
             except Exception as error:  # the model's own code can raise anything
                 if isinstance(error, (ValueError, ModuleNotFoundError)):
                     raise
-                failure = f"{self.description} could not be traced: {type(error).__name__}: {error}"
+                cause = str(error).partition("\nException raised from")[0]  # a C++ stack follows
+                failure = f"{self.description} could not be traced: {type(error).__name__}: {cause}"
                 raise ValueError(" ".join([failure, *self.notes(plan)])) from error
 
     def _prepared(self, plan: Plan) -> nn.Module:
