@@ -125,6 +125,10 @@ def test_a_given_model_is_traced_as_its_config_is_and_left_unchanged():
     before = copy.deepcopy(model.state_dict())
     given = account(model, **ON_CPU, attention="plain", recompute=True)
     assert (given.state, given.saved, given.peak) == (from_config.state, from_config.saved, from_config.peak)
+    batch = dict.fromkeys(["input_ids", "labels"], torch.ones(BATCH, LENGTH, dtype=torch.int64)) | {"use_cache": False}
+    options = {"attention": "plain", "recompute": False, "lora_rank": 2, "loss_chunk": 100, "target": "cpu"}
+    fed, unfed = account(model, inputs=batch, **options), given.changed(**options)
+    assert (fed.state, fed.saved) == (unfed.state, unfed.saved)
     assert (model.training, model.config._attn_implementation) == (False, "sdpa")
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 

@@ -22,16 +22,14 @@ def account(model: Any, *, inputs: Any = None, loss: Any = None, **options: Any)
     to one. `loss` is a function that turns the module's output into a number.
     """
     if _is_instance(model, "torch.nn", "Module") and inputs is not None:
-        from attngrad.memory.trace.modules import GivenModule
-
-        module = GivenModule(model, inputs, loss)
+        module = _with_inputs(model, inputs, loss)
         return module.ledger(module.plan(**options))
     if inputs is not None or loss is not None:
-        raise TypeError(
-            f"inputs and loss go together with an nn.Module, and loss needs inputs; got a {type_name(model)}"
-        )
+        given = "loss but no inputs" if inputs is None else f"a {type_name(model)}"
+        raise TypeError(f"inputs and loss go together with an nn.Module; got {given}")
     if isinstance(model, GPTShape):
-        return model.ledger(Plan(**{"length": min(Plan.length, model.positions or Plan.length)} | options))
+        options.setdefault("length", min(Plan.length, model.positions or Plan.length))
+        return model.ledger(Plan(**options))
     if _is_instance(model, "attngrad.nn", "GPTConfig"):
         sizes = {
             name: getattr(model, name)
@@ -46,6 +44,18 @@ def account(model: Any, *, inputs: Any = None, loss: Any = None, **options: Any)
 
     pretrained = Pretrained(config, given)
     return pretrained.ledger(pretrained.plan(**options))
+
+
+def _with_inputs(model: Any, inputs: Any, loss: Any) -> Any:
+    base = model.get_base_model() if _is_instance(model, "peft", "PeftModel") else model
+    # A user's own subclass need not heed transformers' switches, so it is taken as a plain module.
+    if _is_instance(base, "transformers", "PreTrainedModel") and type(base).__module__.startswith("transformers."):
+        from attngrad.memory.trace.pretrained import PretrainedWithInputs
+
+        return PretrainedWithInputs(model, inputs, loss)
+    from attngrad.memory.trace.modules import GivenModule
+
+    return GivenModule(model, inputs, loss)
 
 
 def _config_of(model: Any) -> tuple[Any, Any]:

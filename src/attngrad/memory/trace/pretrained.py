@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -16,7 +17,7 @@ from attngrad.extras import require
 from attngrad.memory.configs import model_class
 from attngrad.memory.formulas import MAX_PARAMETERS
 from attngrad.memory.plan import PRECISIONS, Plan
-from attngrad.memory.trace.modules import loss_of, own_precision, phantom_copy, recompute_layers
+from attngrad.memory.trace.modules import GivenModule, loss_of, own_precision, phantom_copy, recompute_layers
 from attngrad.memory.trace.phantom import phantom_parameter, stand_in
 from attngrad.memory.trace.step import MAX_TOKENS, TracedModel
 
@@ -185,7 +186,7 @@ class Pretrained(TracedModel):
         head = model.get_output_embeddings()
         if head is None or "labels" not in inputs:
             raise ValueError(f"a chunked loss is for language models, and {self.description} has no vocabulary layer")
-        if plan.batch * plan.length > _MAX_CHUNKS * plan.loss_chunk:
+        if inputs["labels"].numel() > _MAX_CHUNKS * plan.loss_chunk:
             raise ValueError(f"a loss chunk of {plan.loss_chunk} tokens makes more than {_MAX_CHUNKS} chunks")
         with head.register_forward_pre_hook(_stop_at_head):
             try:
@@ -196,6 +197,35 @@ class Pretrained(TracedModel):
                 raise ValueError(f"{self.description} never calls its vocabulary layer, so its loss cannot be chunked")
         chunk_loss = partial(checkpoint, _chunk_loss, head, use_reentrant=False)
         return torch.stack(list(map(chunk_loss, chunks, inputs["labels"].flatten().split(plan.loss_chunk)))).sum()
+
+
+class PretrainedWithInputs(GivenModule):
+    """A transformers model on the user's own inputs, with the options meaning what they do without those."""
+
+    def __init__(self, module: Any, inputs: Any, loss: Callable[[Any], Tensor] | None) -> None:
+        super().__init__(module, inputs, loss)
+        self._pretrained = Pretrained(module.config, module)
+
+    def plan(self, **options: Any) -> Plan:
+        own = self._pretrained.plan()
+        length = {"length": own.length} if callable(self._inputs) else {}
+        return super().plan(**{"attention": own.attention, "recompute": own.recompute} | length | options)
+
+    def notes(self, plan: Plan) -> list[str]:
+        return []
+
+    def build(self, plan: Plan) -> nn.Module:
+        return self._pretrained.build(plan)
+
+    def output_layer(self, model: nn.Module) -> nn.Module | None:
+        return self._pretrained.output_layer(model)
+
+    def loss(self, model: nn.Module, inputs: Any, plan: Plan) -> Tensor:
+        if not plan.loss_chunk:
+            return super().loss(model, inputs, plan)
+        if self._loss is not None or not isinstance(inputs, dict) or "labels" not in inputs:
+            raise ValueError("a chunked loss replaces the model's own: pass inputs as a dict with labels, and no loss")
+        return self._pretrained.loss(model, inputs, plan)
 
 
 class _ReachedHead(Exception):
