@@ -67,13 +67,34 @@ def test_documents_stay_apart_in_the_cache(name, static):
     assert_same({"out": torch.cat(ours, 1)}, {"out": torch.cat([eager(x[None]).logits for x in DOCUMENTS], 1)})
 
 
+def compiled(model):
+    torch.compiler.reset()
+    return torch.compile(model, backend="eager", fullgraph=True)
+
+
+@pytest.mark.parametrize(
+    ("static", "sizes"), [(False, [7, 1]), (True, [5, 1, 1, 1])], ids=["in a prompt", "a token at a time"]
+)
 @torch.no_grad()
-def test_cached_tokens_without_positions_are_no_earlier_document():
-    def run(model):
-        cache = model(DOCUMENTS[0][None]).cache
+def test_compiled_code_marks_the_cache_too(static, sizes):
+    model, inputs = build("llama", num_hidden_layers=1), packed([DOCUMENTS[0], DOCUMENTS[3]])
+    cache = StaticCache(model.config, max_cache_len=9) if static else DynamicCache(config=model.config)
+    runs = [model, *[compiled(model)] * 3] if static else [compiled(model), model]
+    pieces = zip(runs, inputs["input_ids"].split(sizes, 1), inputs["position_ids"].split(sizes, 1), strict=True)
+    *_, last = [run(ids, position_ids=positions, cache=cache).logits for run, ids, positions in pieces]
+    assert_same({"out": last}, {"out": model(DOCUMENTS[3][None]).logits[:, -1:]})
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, compiled], ids=["plain", "compiled"])
+@torch.no_grad()
+def test_cached_tokens_without_positions_are_no_earlier_document(wrap):
+    def run(model, wrap):
+        cache = DynamicCache(config=model.config)
+        wrap(model)(DOCUMENTS[0][None], cache=cache)
         return {"out": model(DOCUMENTS[3][None], position_ids=torch.arange(2, 5)[None], cache=cache).logits}
 
-    assert_same(run(build("llama")), run(build("llama", "eager")))
+    ours, eager = (build("llama", name, num_hidden_layers=1) for name in ("attngrad", "eager"))
+    assert_same(run(ours, wrap), run(eager, lambda model: model))
 
 
 def test_other_implementations_are_left_alone():

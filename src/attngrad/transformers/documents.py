@@ -1,6 +1,6 @@
 """Finds the documents of a packed batch. Results are pairs of ids, (B, Lq) and (B, Lk)."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,7 +28,7 @@ class Tokens(NamedTuple):
     offset: int | Tensor  # of the first query among the keys, in self-attention
     key_mask: Tensor | None
     device: torch.device
-    packed_cache: bool = False  # the cache is known to hold several documents
+    packed_cache: Tensor | None = None  # whether the cache holds several documents; see `mark_cache`
 
 
 def find(packing: Packing, tokens: Tokens, causal: bool) -> Ids | None:
@@ -41,6 +41,21 @@ def find(packing: Packing, tokens: Tokens, causal: bool) -> Ids | None:
             _from_lengths("cu_seq_lens_k", packing.cu_seq_lens_k, tokens, tokens.keys),
         )
     return _in_self_attention(packing, tokens) if causal or tokens.queries == tokens.keys else None
+
+
+def mark_cache(cache: Any, ids: Ids | None, tokens: Tokens) -> None:
+    """Notes on a cache whether it holds several documents. The note is a tensor, so that compiled code can write it."""
+    if ids is None and (tokens.packed_cache is not None or not getattr(cache, "is_compileable", False)):
+        return
+    packed = torch.zeros((), dtype=torch.bool, device=tokens.device) if ids is None else ids[1].any()
+    if not readable(packed) and (torch.compiler.is_exporting() or not torch.compiler.is_dynamo_compiling()):
+        return
+    if tokens.packed_cache is None:
+        cache.attngrad_packed = packed
+        if readable(packed):  # before the steps that generate compiles, as a static cache does with its own tensors
+            torch._dynamo.mark_static_address(packed)
+    elif not readable(packed) or known_empty(tokens.packed_cache):
+        tokens.packed_cache.logical_or_(packed)
 
 
 def known_empty(marks: Tensor) -> bool:
@@ -57,7 +72,8 @@ def _in_self_attention(packing: Packing, tokens: Tokens) -> Ids | None:
     positions, seq_idx = per_query(packing.position_ids, tokens), per_query(packing.seq_idx, tokens)
     if positions is None and seq_idx is None and packing.cu_seq_lens_q is None:
         return None
-    if queries == 1 and positions is not None and not packed_cache and known_empty(positions == 0):
+    one_in_cache = packed_cache is None or known_empty(packed_cache)
+    if queries == 1 and positions is not None and one_in_cache and known_empty(positions == 0):
         return None
     among_queries = torch.arange(keys, device=device) - offset
     real = (
@@ -102,10 +118,13 @@ def restarts(positions: Tensor, real: Tensor) -> Tensor:
     return real & (before >= 0) & ((positions < previous) | (positions == lowest))
 
 
-def _earlier_documents(positions: Tensor, real_queries: Tensor, cached: Tensor, packed_cache: bool) -> Tensor:
+def _earlier_documents(positions: Tensor, real_queries: Tensor, cached: Tensor, packed: Tensor | None) -> Tensor:
     """The cached keys that the first query must not see: at position p, it follows p tokens of its own document."""
     position = positions.gather(1, real_queries.byte().argmax(1, keepdim=True))
-    if packed_cache:
-        return cached & (cached.sum(1, keepdim=True) - cached.cumsum(1) >= position)
     # More keys than positions prove nothing: some models (GIT) cache an image that has none.
-    return cached & (position == 0) & real_queries.any(1, keepdim=True)
+    earlier = (position == 0) & real_queries.any(1, keepdim=True)
+    if packed is not None:
+        earlier = torch.where(
+            packed.to(cached.device), cached.sum(1, keepdim=True) - cached.cumsum(1) >= position, earlier
+        )
+    return cached & earlier

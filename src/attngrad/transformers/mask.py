@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 
-from attngrad.torch.lengths import readable
 from attngrad.transformers import documents
 from attngrad.transformers.documents import Packing, Tokens
 from attngrad.transformers.pattern import Pattern, read_pattern
@@ -44,11 +43,11 @@ def build_mask(
     placement = q_offset if isinstance(q_offset, Placement) else Placement(q_offset)
     padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
     key_mask = None if padding is None else padding[:, kv_offset : kv_offset + kv_length].bool()
-    offset, packed_cache = placement.q_offset - kv_offset, getattr(placement.cache, "attngrad_packed", False)
+    offset, packed_cache = placement.q_offset - kv_offset, getattr(placement.cache, "attngrad_packed", None)
     tokens = Tokens(batch_size, q_length, kv_length, offset, key_mask, torch.device(device), packed_cache)
     mask = Mask(mask_function, use_vmap, tokens, kv_offset, padding, placement, dtype)
-    if placement.cache is not None and mask.ids is not None and readable(mask.ids[1]):
-        placement.cache.attngrad_packed = True
+    if placement.cache is not None:
+        documents.mark_cache(placement.cache, mask.ids, tokens)
     shows_all = mask_function is masking_utils.bidirectional_mask_function and key_mask is None and mask.ids is None
     return None if shows_all and allow_is_bidirectional_skip else mask
 
