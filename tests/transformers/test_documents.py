@@ -4,6 +4,7 @@ import pytest
 import torch
 from transformers import DataCollatorWithFlattening, DynamicCache, StaticCache
 
+from attngrad.transformers import models
 from tests.transformers.tiny import VOCABULARY, assert_same, build, outputs, results, with_gradients
 
 LENGTHS = [5, 1, 8, 3]
@@ -95,6 +96,24 @@ def test_cached_tokens_without_positions_are_no_earlier_document(wrap):
 
     ours, eager = (build("llama", name, num_hidden_layers=1) for name in ("attngrad", "eager"))
     assert_same(run(ours, wrap), run(eager, lambda model: model))
+
+
+@pytest.mark.parametrize("how", ["position ids", "seq_idx", "lengths, compiled"])
+@torch.no_grad()
+def test_layers_that_mix_tokens_outside_attention_are_told_of_once(how, monkeypatch, recwarn):
+    monkeypatch.setattr(models, "_warned", set())
+    model = build("minimax")
+    model(**packed(DOCUMENTS[:1]))
+    build("gemma2")(**packed())
+    assert not models._warned
+    inputs = packed(return_seq_idx=how == "seq_idx", return_flash_attn_kwargs="lengths" in how)
+    if "compiled" in how:
+        model = build("llama", num_hidden_layers=1)
+        model.config.layer_types = ["linear_attention"]
+        model = compiled(model)
+    for _ in range(2):
+        model(**inputs, use_cache=False)
+    assert sum("(linear_attention) that mix or select tokens" in str(it.message) for it in recwarn) == 1
 
 
 def test_other_implementations_are_left_alone():

@@ -22,6 +22,7 @@ MODELS = {
     "gpt_oss": (_CAUSAL, _DECODER | _EXPERTS | {"sliding_window": 4}),
     "llama4_text": (_CAUSAL, _DECODER | _EXPERTS | {"attention_chunk_size": 3, "intermediate_size_mlp": 20}),
     "lfm2": (_CAUSAL, _DECODER | {"layer_types": ["conv", "full_attention"]}),
+    "minimax": (_CAUSAL, _DECODER | _EXPERTS | {"layer_types": ["linear_attention", "full_attention"]}),
     "doge": (_CAUSAL, _DECODER),
     "bloom": (_CAUSAL, _TEXT | _WIDE | {"hidden_size": 24, "n_layer": 2, "n_head": 4}),
     "gpt_neo": (_CAUSAL, _TEXT | {"hidden_size": 32, "num_layers": 2, "attention_types": [[["global", "local"], 1]]}),

@@ -9,8 +9,10 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 
+from attngrad.torch.lengths import readable
 from attngrad.transformers import documents
 from attngrad.transformers.documents import Packing, Tokens
+from attngrad.transformers.models import warn_of_other_layers
 from attngrad.transformers.pattern import Pattern, read_pattern
 
 
@@ -35,6 +37,7 @@ def build_mask(
     allow_is_bidirectional_skip: bool = False,
     use_vmap: bool = False,
     device: torch.device | str = "cpu",
+    config: Any = None,
     **hints_for_sdpa: Any,
 ) -> Any:
     """The function behind transformers' mask interface."""
@@ -46,6 +49,8 @@ def build_mask(
     offset, packed_cache = placement.q_offset - kv_offset, getattr(placement.cache, "attngrad_packed", None)
     tokens = Tokens(batch_size, q_length, kv_length, offset, key_mask, torch.device(device), packed_cache)
     mask = Mask(mask_function, use_vmap, tokens, kv_offset, padding, placement, dtype)
+    if mask.ids is not None and readable(mask.ids[1]):
+        warn_of_other_layers(config)
     if placement.cache is not None:
         documents.mark_cache(placement.cache, mask.ids, tokens)
     shows_all = mask_function is masking_utils.bidirectional_mask_function and key_mask is None and mask.ids is None
