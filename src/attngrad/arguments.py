@@ -48,7 +48,7 @@ class Framework(NamedTuple):
 def _adopt_numpy(name: str, value: Any, q: Array) -> Array:
     if not isinstance(value, np.ndarray | np.generic | list | tuple):
         raise TypeError(f"{name} is a {type_name(value)} but q is a NumPy array; pass arrays of one kind")
-    _refuse_masked(name, value)
+    refuse_masked(name, value)
     return np.asarray(value)
 
 
@@ -162,11 +162,11 @@ def check_like(name: str, array: Any, shape: tuple[int, ...], owner: str) -> Non
         raise TypeError(f"{name} is a {type_name(array)}; expected a NumPy array")
     if array.shape != shape:
         raise ValueError(f"{name} has shape {array.shape}; expected that of {owner}, {shape}")
-    _refuse_masked(name, array)
+    refuse_masked(name, array)
     _check_dtype(name, array, "float")
 
 
-def _refuse_masked(name: str, array: Any) -> None:
+def refuse_masked(name: str, array: Any) -> None:
     if isinstance(array, np.ndarray) and type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):
         raise TypeError(f"{name} is a masked array, whose mask would be ignored; hide keys with key_mask or mask")
 
@@ -176,7 +176,7 @@ def _check_qkv(framework: Framework, q: Array, k: Array, v: Array) -> None:
         if not isinstance(array, framework.array_type):
             expected = "a NumPy array" if name == "q" else f"a {type_name(q)}, like q"
             raise TypeError(f"{name} is a {type_name(array)}; expected {expected}")
-        _refuse_masked(name, array)
+        refuse_masked(name, array)
     if not q.dtype == k.dtype == v.dtype:
         raise TypeError(f"q, k and v must share a dtype; got {dtype_name(q)}, {dtype_name(k)} and {dtype_name(v)}")
     _check_dtype("q", q, "float")

@@ -85,6 +85,19 @@ def test_a_run_is_replaced_only_on_request(train, tmp_path):
     assert json.loads(train("--resume", "--steps", "11", "--json")[1])["steps"] == 11
 
 
+def test_resuming_takes_defaults_that_are_spelled_out(train):
+    train("--heads", "2")
+    assert train("--resume", "--heads", "2", "--kv-heads", "2", "--final-learning-rate", "1e-4")[0] == 0
+    assert "--kv-heads is 1, but the run in run has 2" in train("--resume", "--heads", "2", "--kv-heads", "1")[2]
+
+
+def test_a_prompt_is_read_as_the_text_was(train, tmp_path, capsys):
+    (tmp_path / "text.txt").write_bytes("café\r\n".encode() * 99)
+    train()
+    assert main(["sample", "run", "--prompt", "cafe\u0301\r\n", "--length", "0", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["text"] == "café\n"
+
+
 def test_how_the_text_was_saved_does_not_matter(train, tmp_path):
     expected = json.loads(train("--json")[1])["val_loss"]
     for text, encoding, flags in [

@@ -141,6 +141,7 @@ def test_compiles_to_one_graph():
         ({"q": torch.zeros(7, 3, SIZE)}, "multiple"),
         ({"block_table": torch.zeros(2, 1)}, "block_table"),
         ({"alibi_slopes": torch.zeros(3, HEADS)}, "alibi_slopes"),
+        ({"softcap": float("nan")}, "softcap"),
         ({"window_size": 4}, "window_size"),
         ({"return_attn_probs": True, "dropout_p": 0.1}, "return_attn_probs"),
     ],

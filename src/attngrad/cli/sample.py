@@ -1,13 +1,13 @@
 """`attngrad sample`."""
 
 import argparse
-import unicodedata
 from pathlib import Path
 
 from attngrad.cli import FINE
 from attngrad.cli.display import print_json
 from attngrad.nn import Checkpoint
 from attngrad.nn.layer import check_count
+from attngrad.nn.text import normalized
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,7 +24,7 @@ def run(arguments: argparse.Namespace) -> int:
     check_count("--length", arguments.length, lowest=0)
     check_count("--seed", arguments.seed or 0, lowest=0)
     saved = Checkpoint.load(arguments.folder)
-    characters, prompt = saved.alphabet.characters, unicodedata.normalize("NFC", arguments.prompt)
+    characters, prompt = saved.alphabet.characters, normalized(arguments.prompt)
     start = saved.alphabet.encode(prompt or ("\n" if "\n" in characters else characters[0]))
     tokens = saved.model().generate(
         start, arguments.length, temperature=arguments.temperature, top_k=arguments.top_k, seed=arguments.seed

@@ -153,6 +153,7 @@ def _resume(folder: Path, text: str, alphabet: Alphabet, given: dict[str, Any]) 
     saved = Checkpoint.load(folder)
     precision = {dtype: name for name, dtype in PRECISIONS.items()}.get(saved.dtype.name)
     settings = asdict(saved.config) | asdict(saved.recipe) | {"precision": precision}
+    settings |= {"kv_heads": saved.config.kv_heads or saved.config.heads, "final_learning_rate": saved.recipe.floor}
     for name, value in given.items():
         if name not in FREE_ON_RESUME and value != settings[name]:
             flag = name.replace("_", "-")

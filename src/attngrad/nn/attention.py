@@ -1,5 +1,6 @@
 """Multi-head self-attention, on the fused kernel or on the plain formula."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Unpack
 
@@ -57,8 +58,7 @@ class MultiHeadAttention(Layer):
         check_heads(width, heads, kv_heads)
         if attention not in _CORES:
             raise ValueError(f"attention is {attention!r}; expected 'fused' or 'plain'")
-        if unknown := options.keys() - Options.__annotations__:
-            raise TypeError(f"MultiHeadAttention has no option {min(unknown)!r}")
+        _check_names(options)
         check_range("dropout", options.get("dropout", 0), below=1)
         self.dtype, rng, shared = check_dtype(dtype), np.random.default_rng(seed), width // heads * kv_heads
         columns = {"q": width, "k": shared, "v": shared, "o": width}
@@ -104,6 +104,7 @@ class MultiHeadAttention(Layer):
         return split_heads(tokens.reshape(*x.shape[:-1], columns), columns * self.heads // self.width)
 
     def _options(self, for_this_call: Options) -> Any:
+        _check_names(for_this_call)
         options = {**self.options, **for_this_call}
         if not self.training:
             options["dropout"] = 0.0
@@ -160,6 +161,11 @@ class PlainHeads(Layer):
 
 
 _CORES: dict[str, type[FusedHeads | PlainHeads]] = {"fused": FusedHeads, "plain": PlainHeads}
+
+
+def _check_names(options: Mapping[str, Any]) -> None:
+    if unknown := options.keys() - Options.__annotations__:
+        raise TypeError(f"MultiHeadAttention has no option {min(unknown)!r}")
 
 
 def _merge(heads: NDArray) -> NDArray:

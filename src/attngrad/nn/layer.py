@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from attngrad.arguments import FLOAT_DTYPES
+from attngrad.arguments import FLOAT_DTYPES, refuse_masked
 
 Grads: TypeAlias = dict[str, NDArray]
 Seed: TypeAlias = int | np.random.Generator | None
@@ -122,6 +122,7 @@ def named(groups: Mapping[str, Mapping[str, NDArray]]) -> dict[str, NDArray]:
 
 def normal(seed: Seed, shape: tuple[int, ...], std: float, dtype: DTypeLike) -> NDArray:
     """Initial weights. One seed gives the same numbers, but for rounding, in every dtype."""
+    check_range("std", std)
     return (np.random.default_rng(seed).standard_normal(shape, np.float32) * std).astype(dtype, copy=False)
 
 
@@ -154,6 +155,7 @@ def check_range(name: str, value: Any, below: float = np.inf) -> None:
 
 def as_floats(name: str, value: ArrayLike, dtype: np.dtype | None = None, width: int | None = None) -> NDArray:
     """A dense array of floats (..., width), in the layer's dtype if it has one."""
+    refuse_masked(name, value)
     array = np.asarray(value)
     if array.dtype not in _FLOATS:
         raise TypeError(f"{name} has dtype {array.dtype}; expected one of {', '.join(FLOAT_DTYPES)}")
@@ -166,7 +168,7 @@ def as_gradient(dout: ArrayLike, shape: tuple[int, ...], dtype: np.dtype) -> NDA
     array = np.asarray(dout)
     if array.shape != shape:
         raise ValueError(f"dout has shape {array.shape}; expected that of the output, {shape}")
-    return as_floats("dout", array, dtype)
+    return as_floats("dout", dout, dtype)
 
 
 def as_ids(name: str, value: ArrayLike, count: int, also: int | None = None) -> NDArray:

@@ -22,7 +22,12 @@ def read_text(path: Path, encoding: str = "utf-8") -> str:
         raise ValueError(f"{path} holds NUL characters, so it is binary or not {encoding}; {advice}")
     if not text.strip():
         raise ValueError(f"{path} is empty" if not text else f"{path} is empty but for white space")
-    return unicodedata.normalize("NFC", text)
+    return normalized(text)
+
+
+def normalized(text: str) -> str:
+    """With one spelling of accents and of line ends."""
+    return unicodedata.normalize("NFC", text).replace("\r\n", "\n").replace("\r", "\n")
 
 
 @dataclass(frozen=True)

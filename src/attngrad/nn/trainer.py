@@ -34,9 +34,13 @@ class Recipe:
         for name in "learning_rate", "final_learning_rate", "weight_decay", "clip":
             check_range(name, getattr(self, name) or 0)
 
+    @property
+    def floor(self) -> float:
+        """The learning rate of the last step."""
+        return self.learning_rate / 10 if self.final_learning_rate is None else self.final_learning_rate
+
     def rate(self, step: int) -> float:
-        floor = self.learning_rate / 10 if self.final_learning_rate is None else self.final_learning_rate
-        return warmup_cosine(step, self.steps, self.learning_rate, floor, self.warmup)
+        return warmup_cosine(step, self.steps, self.learning_rate, self.floor, self.warmup)
 
 
 class Trainer:

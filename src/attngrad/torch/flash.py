@@ -121,7 +121,7 @@ def _options(dropout: float, scale: float | None, causal: bool, window: Any, sof
     if not isinstance(window, (tuple, list)) or len(window) != 2:
         raise TypeError(f"window_size is {window!r}; expected a pair (left, right), with -1 for no bound")
     left, right = (None if bound is None or bound < 0 else bound for bound in window)
-    softcap = softcap if softcap is not None and softcap > 0 else None
+    softcap = None if softcap is None or softcap <= 0 else softcap
     return {"dropout": dropout, "scale": scale, "causal": causal, "window": (left, right), "softcap": softcap}
 
 
