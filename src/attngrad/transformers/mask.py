@@ -49,7 +49,8 @@ def build_mask(
     offset, packed_cache = placement.q_offset - kv_offset, getattr(placement.cache, "attngrad_packed", None)
     tokens = Tokens(batch_size, q_length, kv_length, offset, key_mask, torch.device(device), packed_cache)
     mask = Mask(mask_function, use_vmap, tokens, kv_offset, padding, placement, dtype)
-    if mask.ids is not None and readable(mask.ids[1]):
+    positions = placement.position_ids
+    if positions is not None and (placement.packed or mask.ids is not None) and readable(positions):
         warn_of_other_layers(config)
     if placement.cache is not None:
         documents.mark_cache(placement.cache, mask.ids, tokens)
