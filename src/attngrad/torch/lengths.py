@@ -4,6 +4,11 @@ import torch
 from torch import Tensor
 
 
+def exporting() -> bool:
+    """Whether torch.export is at work. PyTorch 2.11 takes `is_exporting()` for True under torch.compile too."""
+    return torch.compiler._is_exporting_flag
+
+
 def readable(tensor: Tensor) -> bool:
     """Whether a tensor's contents may steer Python code: it has some, and no graph is being recorded."""
     return not (

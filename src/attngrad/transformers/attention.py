@@ -7,6 +7,7 @@ from torch import Tensor
 
 from attngrad.arguments import Options
 from attngrad.torch.adapter import FUSED_BACKENDS, attend
+from attngrad.torch.lengths import exporting
 from attngrad.transformers import fallback
 from attngrad.transformers.documents import Packing
 from attngrad.transformers.models import eager_ignores, is_eager_only, warn_once
@@ -91,7 +92,7 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, opt
     if (unserved := _unserved(query, value)) is not None:
         warn_once(f"attngrad has no kernel for {unserved}, so attention is not accelerated")
         return fallback.attend(query, key, value, sinks, options)
-    if torch.compiler.is_exporting() or torch.jit.is_tracing():  # the graph must run without us
+    if exporting() or torch.jit.is_tracing():  # the graph must run without us
         return fallback.attend(query, key, value, sinks, options)
     if sinks is None or sinks.ndim == 1:
         options["sinks"] = sinks

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attngrad.torch.lengths import readable, sequence_ids
+from attngrad.torch.lengths import exporting, readable, sequence_ids
 
 Ids = tuple[Tensor, Tensor]
 
@@ -48,7 +48,7 @@ def mark_cache(cache: Any, ids: Ids | None, tokens: Tokens) -> None:
     if ids is None and (tokens.packed_cache is not None or not getattr(cache, "is_compileable", False)):
         return
     packed = torch.zeros((), dtype=torch.bool, device=tokens.device) if ids is None else ids[1].any()
-    if not readable(packed) and (torch.compiler.is_exporting() or not torch.compiler.is_dynamo_compiling()):
+    if not readable(packed) and (exporting() or not torch.compiler.is_dynamo_compiling()):
         return
     if tokens.packed_cache is None:
         cache.attngrad_packed = packed
