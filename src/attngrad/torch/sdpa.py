@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from attngrad.arguments import MAX_HEAD_SIZE, Options
 from attngrad.torch.adapter import FUSED_BACKENDS, attend
+from attngrad.torch.lengths import exporting
 
 _pytorch_attention = torch._C._nn.scaled_dot_product_attention
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -88,7 +89,7 @@ def _served(query: Any, key: Any, value: Any, mask: Any) -> bool:
         and _is_plain(value)
         and (mask is None or (_is_plain(mask) and (mask.dtype == torch.bool or mask.dtype in _DTYPES)))
         and not torch.jit.is_tracing()
-        and not torch.compiler.is_exporting()
+        and not exporting()
         and query.device.type in FUSED_BACKENDS
         and query.dtype in _DTYPES
         and min(query.ndim, key.ndim, value.ndim) >= 2
