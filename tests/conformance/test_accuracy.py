@@ -50,6 +50,18 @@ def test_head_sizes(case, dtype, route):
 
 @on_cases(
     [
+        Case(f"{queries}-{size}-{draw}", Shape((), heads, 1, queries, keys, size, 5))
+        for heads, queries, keys in [(1, 11, 59), (12, 1, 300)]
+        for size in (64, 128)
+        for draw in range(3)
+    ]
+)
+def test_small_tables_for_which_blas_is_more_accurate(case, dtype, route):
+    check_case(case, dtype, route)
+
+
+@on_cases(
+    [
         Case(f"{layout}-{shape}-{len(options)}", shape, options, (layout,))
         for layout in LAYOUTS
         for shape, options in ((Shape(), ()), (Shape(), EVERYTHING), (GENERATION, ()))

@@ -21,6 +21,7 @@ _UNBOUNDED = 2**62 - 2**32
 _SMALLEST_CAP, _LARGEST_CAP = 1e-30, 1e30  # these and their inverses fit float32, and going further changes nothing
 _BLOCK_BYTES = 2**18  # of Q and dO in a block: with their copies and dQ they stay in the second cache level
 _WORK_A_THREAD = 2**19  # multiply-adds that repay waking one
+_SMALL_TABLE = 2048  # scores
 _TASKS_A_THREAD = 6  # enough that threads finish at about the same time
 
 
@@ -66,12 +67,21 @@ def _plan(
         settings.key_start,
         math.prod(batch[seed_axes:]),
         HAS_BFLOAT16_DOT and rows > LANES and STORAGE[dtype] == BFLOAT16,
+        _longest_sum(queries, keys, dtype),
         KEY_TILE,
         block_tiles,
         -(-tiles // block_tiles),
         min(threads, heads),
     )
     return plan, threads
+
+
+def _longest_sum(queries: int, keys: int, dtype: np.dtype) -> int:
+    """A chain of additions loses accuracy as it grows, and past 128 terms its factor leaves the cache.
+
+    For one query or a small table, the plain formula's BLAS sums across the lanes, and only short chains match it.
+    """
+    return 16 if dtype.itemsize > 2 and (queries == 1 or queries * keys <= _SMALL_TABLE) else 128
 
 
 def run(

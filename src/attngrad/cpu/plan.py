@@ -38,6 +38,7 @@ class Plan(NamedTuple):
     numbered_entries: int  # batch entries that share a seed
 
     paired: int  # 1 where products take bfloat16 pairs
+    longest_sum: int  # terms in one chain of additions of a score
     key_tile: int
     block_tiles: int
     blocks: int  # in a head

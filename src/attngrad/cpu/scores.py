@@ -26,8 +26,6 @@ from attngrad.cpu.visibility import (
     View,
 )
 
-_LONGEST_SUM = 128  # terms in one chain of additions; a longer one loses accuracy, and its factor leaves the cache
-
 
 class QuerySide(NamedTuple):
     """A block's rows of Q, or of anything else that meets keys as Q does, such as dO."""
@@ -125,10 +123,10 @@ def match(
     keys, size = part(keys, patch.offset, 0), queries.size
     if plan.rows > FEW_ROWS:
         columns = part(queries.columns, patch.lane // QUERY_TILE * round_up(size, LANES), 0)
-        shape = (patch.keys, min(size, _LONGEST_SUM), patch.rows)
+        shape = (patch.keys, min(size, plan.longest_sum), patch.rows)
         set_product(target, keys, columns, shape, factor, plan.paired, lines)
-        for done in range(_LONGEST_SUM, size, _LONGEST_SUM):
-            at, shape = done >> plan.paired, (patch.keys, min(size - done, _LONGEST_SUM), patch.rows)
+        for done in range(plan.longest_sum, size, plan.longest_sum):
+            at, shape = done >> plan.paired, (patch.keys, min(size - done, plan.longest_sum), patch.rows)
             add_product(target, part(keys, 0, at), part(columns, at, 0), shape, factor, plan.paired, lines)
     else:
         clear(target, patch.keys, LANES)
