@@ -114,6 +114,14 @@ def test_both_passes_round_a_score_alike():
     np.testing.assert_array_equal(route(**arguments)["dv"], arguments["dout"])
 
 
+def test_lazily_negated_and_lazily_zero_tensors():
+    x = torch.randn(2, 3, 4, device=DEVICE, requires_grad=True)
+    out = attngrad.attention(x, x, torch._neg_view(x), backend="triton")
+    assert torch.equal(out, attngrad.attention(x, x, -x, backend="triton"))
+    (gradient,) = torch.autograd.grad(out.sgn().sum(), x)  # sgn's gradient is a zero tensor with no memory
+    assert torch.equal(gradient, torch.zeros_like(x))
+
+
 def test_dropout_follows_mapped_seeds_and_the_starts_of_shards():
     # With equal scores and an identity matrix for v, the output is the dropped weights themselves.
     q, k, v = torch.zeros(2, 3, 1, 5, 4), torch.zeros(2, 3, 1, 7, 4), torch.eye(7).expand(2, 3, 1, 7, 7)

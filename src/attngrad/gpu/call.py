@@ -74,7 +74,9 @@ def table(tensor: Tensor | None, axes: str = "hrc") -> Any:
     """`axes` names those that follow the batch axes, out of head, row and column."""
     if tensor is None:
         return None
-    tensor, shape = tensor.resolve_neg(), tensor.shape
+    if tensor.is_neg() or tensor._is_zerotensor():  # their memory does not hold their values
+        tensor = tensor.clone()
+    shape = tensor.shape
     strides = [stride if size > 1 else 0 for size, stride in zip(shape, tensor.stride(), strict=True)]
     column = strides.pop() if "c" in axes else 0
     row = strides.pop() if "r" in axes else 0
