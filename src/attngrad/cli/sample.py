@@ -6,7 +6,7 @@ from pathlib import Path
 from attngrad.cli import FINE
 from attngrad.cli.display import print_json
 from attngrad.nn import Checkpoint
-from attngrad.nn.layer import check_count
+from attngrad.nn.checks import check_count
 from attngrad.nn.text import normalized
 
 

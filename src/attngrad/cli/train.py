@@ -3,35 +3,26 @@
 import argparse
 import math
 import os
-import signal
 import statistics
 import sys
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
-
 from attngrad import memory
 from attngrad.cli import FINE, INTERRUPTED
 from attngrad.cli.display import console, print_json
-from attngrad.files import replacing
+from attngrad.cli.train_loop import PLOT_NAME, train
 from attngrad.nn import GPT, Alphabet, Checkpoint, GPTConfig, Recipe, Trainer
 from attngrad.nn.checkpoint import FILE_NAME
-from attngrad.nn.layer import check_count
-from attngrad.nn.plot import loss_lines, loss_svg
+from attngrad.nn.checks import check_count
+from attngrad.nn.plot import loss_lines
 from attngrad.nn.text import read_text
 from attngrad.nn.trainer import check_text_size
 from attngrad.units import format_bytes
 
 PRECISIONS = {"fp32": "float32", "mixed": "bfloat16"}
-PLOT_NAME = "loss.svg"
-SAVE_SECONDS = 60
 DEFAULTS = (
     asdict(GPTConfig(vocab=1, length=64, layers=4, heads=4, width=128)) | asdict(Recipe()) | {"precision": "fp32"}
 )
@@ -96,9 +87,7 @@ def run(arguments: argparse.Namespace) -> int:
     alphabet = Alphabet.of(text)
     trainer = _resume(folder, text, alphabet, given) if arguments.resume else _begin(text, alphabet, DEFAULTS | given)
 
-    for draft in [*folder.glob(f".*.{FILE_NAME}"), *folder.glob(f".*.{PLOT_NAME}")]:  # left by a kill during a save
-        draft.unlink()
-    step_seconds = _train(trainer, alphabet, folder, arguments.eval_every)
+    step_seconds = train(trainer, alphabet, folder, arguments.eval_every)
     if trainer.steps_done < trainer.recipe.steps:
         print(f"Stopped and saved at step {trainer.steps_done:,}; add --resume to go on.", file=sys.stderr)
         return INTERRUPTED
@@ -170,61 +159,3 @@ def _resume(folder: Path, text: str, alphabet: Alphabet, given: dict[str, Any]) 
 
 def _fields_of(kind: Any, settings: dict[str, Any]) -> dict[str, Any]:
     return {field.name: settings[field.name] for field in fields(kind) if field.name in settings}
-
-
-def _train(trainer: Trainer, alphabet: Alphabet, folder: Path, eval_every: int) -> list[float]:
-    """Steps until the end or a request to stop, and returns how long each took."""
-
-    def save() -> float:
-        Checkpoint.of(trainer, alphabet).save(folder)
-        if trainer.losses:
-            with replacing(folder / PLOT_NAME) as draft:
-                draft.write_text(loss_svg(trainer.losses, trainer.held_out_losses), "utf-8")
-        return time.perf_counter()
-
-    steps, step_seconds = trainer.recipe.steps, []
-    columns = BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn()
-    errors = Console(stderr=True, highlight=False)
-    bar = Progress(*columns, console=errors, transient=True, refresh_per_second=2, disable=not errors.is_terminal)
-    with _stop_requests() as stop, bar:
-        saved_at = save()  # a folder that cannot be written shows now, and a kill finds a run to resume
-        task = bar.add_task("compiling", total=steps, completed=trainer.steps_done)
-        while trainer.steps_done < steps and not stop.is_set():
-            before = time.perf_counter()
-            try:
-                loss = trainer.step()
-            except FloatingPointError as error:
-                raise ValueError(f"training diverged: {error}. Try a lower --learning-rate") from None
-            step_seconds.append(time.perf_counter() - before)
-            bar.update(task, advance=1, description=f"loss {loss:.3f}")
-            due = trainer.steps_done % eval_every == 0 or trainer.steps_done == steps
-            if due:
-                if not math.isfinite(held_out := trainer.sample_held_out()):
-                    raise ValueError(f"training diverged: the loss is {held_out}. Try a lower --learning-rate")
-                recent = statistics.fmean(trainer.losses[-eval_every:])
-                errors.print(f"step {trainer.steps_done:>6,}: training loss {recent:.4f}, held out {held_out:.4f}")
-            if due or before - saved_at > SAVE_SECONDS:
-                saved_at = save()
-        if trainer.steps_done < steps:
-            save()
-    return step_seconds
-
-
-@contextmanager
-def _stop_requests() -> Iterator[threading.Event]:
-    """Turns the first Ctrl-C or SIGTERM into a flag, so that no update is cut in half. A second one acts at once."""
-    stop = threading.Event()
-    on_main_thread = threading.current_thread() is threading.main_thread()
-    previous = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if on_main_thread}
-
-    def request(number: int, _: object) -> None:
-        stop.set()
-        signal.signal(number, previous[signal.Signals(number)])
-
-    for number in previous:
-        signal.signal(number, request)
-    try:
-        yield stop
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)

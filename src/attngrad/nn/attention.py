@@ -1,33 +1,19 @@
-"""Multi-head self-attention, on the fused kernel or on the plain formula."""
+"""Multi-head self-attention: the projections around the heads."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from attngrad.arguments import NUMPY, Options, flag, prepare
-from attngrad.explicit import attention_backward, attention_forward
-from attngrad.layout import wide_dtype
+from attngrad.arguments import Options, flag
 from attngrad.nn import ops
-from attngrad.nn.basic import INITIAL_STD, by_token
-from attngrad.nn.layer import (
-    Grads,
-    Layer,
-    Seed,
-    as_floats,
-    as_gradient,
-    check_count,
-    check_dtype,
-    check_range,
-    dropout_seeds,
-    normal,
-)
-from attngrad.problem import Gradients
-from attngrad.reference import attention as plain
+from attngrad.nn.basic import by_token
+from attngrad.nn.checks import as_floats, as_gradient, check_dtype, check_heads, check_range
+from attngrad.nn.heads import KINDS
+from attngrad.nn.layer import Grads, Layer
+from attngrad.nn.seeds import INITIAL_STD, Seed, dropout_seeds, normal
 from attngrad.reference.multihead import merge_heads, split_heads
-from attngrad.reference.tables import share_heads, write_out
 
 
 class MultiHeadAttention(Layer):
@@ -56,16 +42,17 @@ class MultiHeadAttention(Layer):
     ) -> None:
         kv_heads = heads if kv_heads is None else kv_heads
         check_heads(width, heads, kv_heads)
-        if attention not in _CORES:
+        if attention not in KINDS:
             raise ValueError(f"attention is {attention!r}; expected 'fused' or 'plain'")
         _check_names(options)
         check_range("dropout", options.get("dropout", 0), below=1)
-        self.dtype, rng, shared = check_dtype(dtype), np.random.default_rng(seed), width // heads * kv_heads
-        columns = {"q": width, "k": shared, "v": shared, "o": width}
+        self.dtype, rng = check_dtype(dtype), np.random.default_rng(seed)
+        kv_width = width // heads * kv_heads
+        columns = {"q": width, "k": kv_width, "v": kv_width, "o": width}
         params = {f"W{part}": normal(rng, (width, count), std, dtype) for part, count in columns.items()}
         if flag("bias", bias):
             params |= {f"b{part}": np.zeros(count, dtype) for part, count in columns.items()}
-        self.core = _CORES[attention]()
+        self.core = KINDS[attention]()
         super().__init__(params, heads=self.core)
         self.width, self.heads, self.options = width, heads, options
 
@@ -74,8 +61,9 @@ class MultiHeadAttention(Layer):
         if x.ndim < 2:
             raise ValueError(f"x has shape {x.shape}; expected (..., L, {self.width})")
         params, tokens = self.params, by_token(x)
-        factors, terms = [(tokens, params[f"W{part}"]) for part in "qkv"], [params.get(f"b{part}") for part in "qkv"]
-        q, k, v = (self._split(y, x) for y in ops.matmuls(factors, terms))  # 1. project and split
+        factors = [(tokens, params[f"W{part}"]) for part in "qkv"]
+        bias_terms = [params.get(f"b{part}") for part in "qkv"]
+        q, k, v = (self._split(y, x) for y in ops.matmuls(factors, bias_terms))  # 1. project and split
         merged = _merge(self.core.forward(q, k, v, self._options(options)))  # 2. attend, and 3. merge
         self._keep(input=x, merged=merged.reshape(x.shape))
         return ops.matmul(merged, params["Wo"], params.get("bo")).reshape(x.shape)  # 4. mix the heads
@@ -113,56 +101,6 @@ class MultiHeadAttention(Layer):
         return options
 
 
-class FusedHeads(Layer):
-    """Keeps q, k, v, the output and each row's statistics, and finds the weights again tile by tile."""
-
-    def forward(self, q: NDArray, k: NDArray, v: NDArray, options: Options) -> NDArray:
-        out, saved = attention_forward(q, k, v, **options)
-        self._keep(saved=saved)
-        return out
-
-    def backward(self, dout: NDArray) -> Gradients:
-        return attention_backward(dout, *self._recall("saved"))
-
-    def kept(self) -> dict[str, NDArray]:
-        arrays = self._cache["saved"].arrays if self._cache else {}
-        return {name: array for name, array in arrays.items() if name != "seed"}
-
-
-class PlainHeads(Layer):
-    """Keeps q, k, v and the weights (..., heads, L, L), as the textbook does. The reference does the arithmetic."""
-
-    def forward(self, q: NDArray, k: NDArray, v: NDArray, options: Options) -> NDArray:
-        steps = plain.attention_forward(q, k, v, **options)
-        self._keep(
-            q=q,
-            k=k,
-            v=v,
-            weights=steps.A.astype(q.dtype),
-            sink_weights=0.0 if options.get("sinks") is None else steps.A_sink.copy(),
-            cap_slope=steps.cap_slope,
-            options=options,
-            shapes={"bias_shape": steps.tables.bias_shape, "sinks_shape": steps.tables.sinks_shape},
-        )
-        return steps.O.astype(q.dtype, copy=False)
-
-    def backward(self, dout: NDArray) -> Gradients:
-        A_sink, cap_slope, options, shapes = self._recall("sink_weights", "cap_slope", "options", "shapes")
-        wide = wide_dtype(dout.dtype)
-        Q, K, V, A, dO = (x.astype(wide, copy=False) for x in (*self._recall("q", "k", "v", "weights"), dout))
-        tables = replace(write_out(prepare(NUMPY, Q, K, V, **options), wide), **shapes)
-        keys, values = (np.where(tables.real_keys, share_heads(x, Q), 0) for x in (K, V))
-        lse = np.where(A.any(axis=-1), 0, -np.inf)  # the backward pass asks only whether a row saw any key
-        unread = np.empty(0)
-        steps = plain.ForwardSteps(Q, keys, values, unread, A, unread, lse, A_sink, cap_slope, tables, K.shape, V.shape)
-        back = plain.backward(dO, steps)
-        dq, dk, dv = (gradient.astype(dout.dtype, copy=False) for gradient in (back.dQ, back.dK, back.dV))
-        return Gradients(dq, dk, dv, back.dbias, back.dsinks)
-
-
-_CORES: dict[str, type[FusedHeads | PlainHeads]] = {"fused": FusedHeads, "plain": PlainHeads}
-
-
 def _check_names(options: Mapping[str, Any]) -> None:
     if unknown := options.keys() - Options.__annotations__:
         raise TypeError(f"MultiHeadAttention has no option {min(unknown)!r}")
@@ -171,12 +109,3 @@ def _check_names(options: Mapping[str, Any]) -> None:
 def _merge(heads: NDArray) -> NDArray:
     """(..., heads, L, D) to a dense (tokens, heads · D). The fused kernel's results are laid out so already."""
     return np.ascontiguousarray(by_token(merge_heads(heads)))
-
-
-def check_heads(width: int, heads: int, kv_heads: int) -> None:
-    for name, count in ("width", width), ("heads", heads), ("kv_heads", kv_heads):
-        check_count(name, count)
-    if width % heads:
-        raise ValueError(f"width {width} is not a multiple of heads, {heads}")
-    if heads % kv_heads:
-        raise ValueError(f"heads, {heads}, is not a multiple of kv_heads, {kv_heads}")

@@ -5,21 +5,10 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from attngrad.arguments import flag
 from attngrad.nn import ops
-from attngrad.nn.layer import (
-    Grads,
-    Layer,
-    Seed,
-    as_floats,
-    as_gradient,
-    as_ids,
-    check_count,
-    check_dtype,
-    check_range,
-    dropout_seeds,
-    normal,
-)
+from attngrad.nn.checks import as_floats, as_gradient, as_ids, check_count, check_dtype, check_range
+from attngrad.nn.layer import Grads, Layer
+from attngrad.nn.seeds import INITIAL_STD, Seed, dropout_seeds, normal
 
-INITIAL_STD = 0.02  # GPT-2's
 IGNORED = -100  # the target that marks padding, as in PyTorch
 
 
@@ -90,9 +79,13 @@ class LayerNorm(Layer):
     def backward(self, dout: ArrayLike, *, plus: ArrayLike | None = None) -> tuple[NDArray, Grads]:
         """`plus` is a gradient that reached x by another path. It joins dx in the same pass over memory."""
         (x,) = self._recall("input")
-        dout, plus = as_gradient(dout, x.shape, x.dtype), None if plus is None else as_gradient(plus, x.shape, x.dtype)
+        dout = as_gradient(dout, x.shape, x.dtype)
+        plus = None if plus is None else as_gradient(plus, x.shape, x.dtype)
         dx, dgain = ops.layer_norm_backward(dout, x, self.params["gain"], self.epsilon, plus)
-        return dx, {"gain": dgain, "b": ops.column_sums(dout)} if "b" in self.params else {"gain": dgain}
+        grads = {"gain": dgain}
+        if "b" in self.params:
+            grads["b"] = ops.column_sums(dout)
+        return dx, grads
 
 
 class Activation(Layer):
@@ -131,7 +124,8 @@ class Dropout(Layer):
     def backward(self, dout: ArrayLike) -> tuple[NDArray, Grads]:
         shape, dtype, seed = self._recall("shape", "dtype", "seed")
         dout = as_gradient(dout, shape, dtype)
-        return dout if seed is None else ops.dropout(dout, self.rate, seed), {}
+        dx = dout if seed is None else ops.dropout(dout, self.rate, seed)
+        return dx, {}
 
 
 class Embedding(Layer):

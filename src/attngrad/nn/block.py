@@ -8,8 +8,10 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from attngrad.arguments import flag
 from attngrad.nn import ops
 from attngrad.nn.attention import MultiHeadAttention
-from attngrad.nn.basic import INITIAL_STD, Activation, Dropout, LayerNorm, Linear
-from attngrad.nn.layer import Grads, Layer, Seed, as_floats, as_gradient, check_count, dropout_seeds, named
+from attngrad.nn.basic import Activation, Dropout, LayerNorm, Linear
+from attngrad.nn.checks import as_floats, as_gradient, check_count
+from attngrad.nn.layer import Grads, Layer, named
+from attngrad.nn.seeds import INITIAL_STD, Seed, dropout_seeds
 
 
 class FeedForward(Layer):
@@ -27,8 +29,9 @@ class FeedForward(Layer):
         seed: Seed = None,
     ) -> None:
         check_count("width", width)
-        hidden, rng = 4 * width if hidden is None else hidden, np.random.default_rng(seed)
+        hidden = 4 * width if hidden is None else hidden
         check_count("hidden", hidden)
+        rng = np.random.default_rng(seed)
         self.up = Linear(width, hidden, bias=bias, std=std, dtype=dtype, seed=rng)
         self.activation = Activation(activation)
         self.down = Linear(hidden, width, bias=bias, std=std, dtype=dtype, seed=rng)
@@ -36,7 +39,7 @@ class FeedForward(Layer):
 
     def forward(self, x: ArrayLike) -> NDArray:
         out = self.down.forward(self.activation.forward(self.up.forward(x)))
-        self._keep()
+        self._keep()  # nothing, but a backward with no forward is then refused in this layer's name
         return out
 
     def backward(self, dout: ArrayLike) -> tuple[NDArray, Grads]:

@@ -10,21 +10,11 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from attngrad.arguments import flag
 from attngrad.nn import ops
-from attngrad.nn.attention import check_heads
 from attngrad.nn.basic import CrossEntropy, Dropout, Embedding, LayerNorm, project, weight_gradient
 from attngrad.nn.block import Block
-from attngrad.nn.layer import (
-    Grads,
-    Layer,
-    Seed,
-    as_gradient,
-    as_ids,
-    check_count,
-    check_range,
-    dropout_seeds,
-    named,
-    normal,
-)
+from attngrad.nn.checks import as_gradient, as_ids, check_count, check_heads, check_range
+from attngrad.nn.layer import Grads, Layer, named
+from attngrad.nn.seeds import Seed, dropout_seeds, normal
 from attngrad.reference.softmax import softmax
 
 
@@ -133,10 +123,9 @@ class GPT(Layer):
                 with self.evaluating():
                     self.release()
                     logits = project(self._features(tokens, 0, {})[-1], self.head.T).astype(np.float64)
-                best = np.argsort(-logits, kind="stable")[:top_k]
-                token = rng.choice(best, p=softmax(logits[best] / max(temperature, 1e-30))) if temperature else best[0]
+                token = _choose(logits, temperature, top_k, rng)
                 tokens = np.append(tokens, token)
-                yield int(token)
+                yield token
 
         return draw(tokens)  # not a generator itself, so that bad arguments are refused at the call
 
@@ -151,6 +140,13 @@ class GPT(Layer):
         for block, block_seed in zip(self.blocks.values(), seeds, strict=True):
             x = block.forward(x, seed=block_seed, **options)
         return self.norm.forward(x)
+
+
+def _choose(logits: NDArray, temperature: float, top_k: int | None, rng: np.random.Generator) -> int:
+    likeliest = np.argsort(-logits, kind="stable")[:top_k]
+    if not temperature:
+        return int(likeliest[0])
+    return int(rng.choice(likeliest, p=softmax(logits[likeliest] / max(temperature, 1e-30))))
 
 
 def _block(config: GPTConfig, std: float, dtype: DTypeLike, rng: np.random.Generator) -> Block:

@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 
 from attngrad.layout import wide_dtype
 from attngrad.nn import ops
-from attngrad.nn.layer import as_floats, check_dtype, check_range, named
+from attngrad.nn.checks import as_floats, check_dtype, check_range
+from attngrad.nn.layer import named
 
 
 class AdamW:

@@ -41,14 +41,11 @@ def loss_lines(losses: Sequence[float], held_out: Mapping[int, float], columns: 
     for mark, points in (".", zip(steps, means, strict=True)), ("o", held_out.items()):
         for step, loss in points:
             grid[round((rows - 1) * (high - loss) / (high - low)), round((columns - 1) * step / len(losses))] = mark
-    lines = [
-        f"{loss:6.2f} |{''.join(row)}".rstrip() for loss, row in zip(np.linspace(high, low, rows), grid, strict=True)
-    ]
-    return [
-        *lines,
-        f"{'':7}+{'-' * columns}",
-        f"{'':8}. training   o held out{f'step {len(losses):,}':>{columns - 23}}",
-    ]
+    levels = np.linspace(high, low, rows)
+    lines = [f"{loss:6.2f} |{''.join(row)}".rstrip() for loss, row in zip(levels, grid, strict=True)]
+    legend = ". training   o held out"
+    last_step = f"step {len(losses):,}".rjust(columns - len(legend))
+    return [*lines, f"{'':7}+{'-' * columns}", f"{'':8}{legend}{last_step}"]
 
 
 def _averaged(losses: Sequence[float], points: int) -> tuple[NDArray, NDArray]:

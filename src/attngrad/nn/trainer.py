@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from attngrad.nn.checks import check_count, check_range
 from attngrad.nn.gpt import GPT
 from attngrad.nn.heap import keep_freed_memory
-from attngrad.nn.layer import check_count, check_range
 from attngrad.nn.optimizer import AdamW, warmup_cosine
 
 HELD_OUT_SHARE = 10  # one part in this many, from the end

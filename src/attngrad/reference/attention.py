@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike, NDArray
 from attngrad.arguments import NUMPY, Options, check_like, prepare
 from attngrad.layout import wide_dtype
 from attngrad.reference.softmax import row_statistics, softmax
-from attngrad.reference.tables import Tables, share_heads, sum_groups, sum_to_shape, write_out
+from attngrad.reference.tables import Tables, per_query_head, sum_groups, sum_to_shape, write_out
 
 
 @dataclass(frozen=True)
@@ -50,8 +50,7 @@ class BackwardSteps:
 
 def forward(Q: NDArray, K: NDArray, V: NDArray, tables: Tables) -> ForwardSteps:
     k_shape, v_shape = K.shape, V.shape
-    K = np.where(tables.real_keys, share_heads(K, Q), 0)  # padding may hold NaN, and 0 · NaN is NaN
-    V = np.where(tables.real_keys, share_heads(V, Q), 0)
+    K, V = per_query_head(K, Q, tables), per_query_head(V, Q, tables)
 
     S = Q @ K.mT * tables.scale  # 1. how well each query matches each key
     cap_slope = 1.0

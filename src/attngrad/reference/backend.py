@@ -8,13 +8,16 @@ from attngrad.reference.softmax import row_statistics
 from attngrad.reference.tables import write_out
 
 
+def exact(array: Array | None) -> Array:
+    return None if array is None else array.astype(np.float64)
+
+
 def exact_forward(problem: Problem) -> attention.ForwardSteps:
-    Q, K, V = (x.astype(np.float64) for x in (problem.q, problem.k, problem.v))
-    return attention.forward(Q, K, V, write_out(problem, np.float64))
+    return attention.forward(exact(problem.q), exact(problem.k), exact(problem.v), write_out(problem, np.float64))
 
 
 def exact_backward(steps: attention.ForwardSteps, dout: Array, dlse: Array | None) -> Gradients:
-    back = attention.backward(dout.astype(np.float64), steps, None if dlse is None else dlse.astype(np.float64))
+    back = attention.backward(exact(dout), steps, exact(dlse))
     return Gradients(back.dQ, back.dK, back.dV, back.dbias, back.dsinks)
 
 
@@ -23,7 +26,7 @@ def forward(problem: Problem, results: Forward) -> None:
     steps = exact_forward(problem)
     largest, total = row_statistics(np.concatenate([steps.S, steps.tables.sinks], axis=-1))
     largest = np.maximum(largest, np.finfo(results.statistics.dtype).min)
-    _fill(results, Forward(steps.O, steps.O, np.concatenate([largest, total], axis=-1), steps.lse))
+    fill(results, Forward(steps.O, steps.O, np.concatenate([largest, total], axis=-1), steps.lse))
 
 
 @np.errstate(all="ignore")
@@ -31,10 +34,10 @@ def backward(
     problem: Problem, wide_out: Array, statistics: Array, dout: Array, dlse: Array | None, grads: Gradients
 ) -> None:
     """Recomputes the forward pass: the saved results are rounded, and the oracle should not be."""
-    _fill(grads, exact_backward(exact_forward(problem), dout, dlse))
+    fill(grads, exact_backward(exact_forward(problem), dout, dlse))
 
 
-def _fill(targets: tuple[Array | None, ...], values: tuple[Array | None, ...]) -> None:
+def fill(targets: tuple[Array | None, ...], values: tuple[Array | None, ...]) -> None:
     for target, value in zip(targets, values, strict=True):
         if target is not None:
             target[...] = value

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from attngrad.problem import Gradients, Tangents
 from attngrad.reference.attention import ForwardSteps, backward
-from attngrad.reference.tables import share_heads, sum_groups, sum_to_shape
+from attngrad.reference.tables import per_query_head, sum_groups, sum_to_shape
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,8 @@ def tangent(steps: ForwardSteps, tangents: Tangents) -> TangentSteps:
     Q, K, V, A, tables = steps.Q, steps.K, steps.V, steps.A, steps.tables
     sees_nothing = np.isneginf(steps.lse)[..., None]
     tQ = np.where(sees_nothing, 0, _or_zeros(tangents.q, Q))
-    tK = np.where(tables.real_keys, share_heads(_or_zeros(tangents.k, K), Q), 0)
-    tV = np.where(tables.real_keys, share_heads(_or_zeros(tangents.v, V), Q), 0)
+    tK = per_query_head(_or_zeros(tangents.k, K), Q, tables)
+    tV = per_query_head(_or_zeros(tangents.v, V), Q, tables)
     tsinks = 0 if tangents.sinks is None else tangents.sinks[..., None, None]
 
     takes_part = tables.visible & ~sees_nothing

@@ -4,12 +4,12 @@ import numpy as np
 
 from attngrad.problem import Array, Gradients, Problem, Tangents
 from attngrad.reference import higher
-from attngrad.reference.backend import exact_forward
+from attngrad.reference.backend import exact, exact_forward, fill
 
 
 @np.errstate(all="ignore")
 def tangent(problem: Problem, wide_out: Array, statistics: Array, tangents: Tangents, tout: Array, tlse: Array) -> None:
-    steps = higher.tangent(exact_forward(problem), Tangents(*map(_exact, tangents)))
+    steps = higher.tangent(exact_forward(problem), Tangents(*map(exact, tangents)))
     tout[...], tlse[...] = steps.tO, steps.tlse
 
 
@@ -25,11 +25,5 @@ def curvature(
     tlse: Array,
     tgrads: Gradients,
 ) -> None:
-    values = higher.curvature(_exact(dout), exact_forward(problem), Tangents(*map(_exact, tangents)), _exact(dlse))
-    for target, value in zip(tgrads, values, strict=True):
-        if target is not None:
-            target[...] = value
-
-
-def _exact(array: Array | None) -> Array:
-    return None if array is None else array.astype(np.float64)
+    values = higher.curvature(exact(dout), exact_forward(problem), Tangents(*map(exact, tangents)), exact(dlse))
+    fill(tgrads, values)

@@ -73,13 +73,15 @@ def sum_to_shape(gradient: NDArray, shape: tuple[int, ...]) -> NDArray:
     return gradient.sum(axis=repeated, keepdims=True).reshape(shape)
 
 
-def share_heads(x: NDArray, like: NDArray) -> NDArray:
-    """Repeat each key head for every query head in its group."""
-    return x if x.shape[:-2] == like.shape[:-2] else np.repeat(x, like.shape[-3] // x.shape[-3], axis=-3)
+def per_query_head(x: NDArray, Q: NDArray, tables: Tables) -> NDArray:
+    """An array like K or V, with each head repeated for every query head in its group, and zeros for padding."""
+    if x.shape[:-2] != Q.shape[:-2]:
+        x = np.repeat(x, Q.shape[-3] // x.shape[-3], axis=-3)
+    return np.where(tables.real_keys, x, 0)  # padding may hold NaN, and 0 · NaN is NaN
 
 
 def sum_groups(gradient: NDArray, shape: tuple[int, ...]) -> NDArray:
-    """Undoes `share_heads`: a key head collects the gradient of every query head that read it."""
+    """Undoes `per_query_head`: a key head collects the gradient of every query head that read it."""
     if gradient.shape == shape:
         return gradient
     return gradient.reshape(*shape[:-2], gradient.shape[-3] // shape[-3], *shape[-2:]).sum(axis=-3)

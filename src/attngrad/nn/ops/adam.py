@@ -17,9 +17,10 @@ _SUM_WIDTH = 256
 
 
 def sum_of_squares(arrays: Sequence[NDArray]) -> float:
-    tasks = [0, *itertools.accumulate(task_count(x.size, _SUM_WIDTH) for x in arrays)]
-    sums = np.zeros((tasks[-1], _SUM_WIDTH), wide_dtype(arrays[0].dtype))
-    _sum_of_squares(NoSettings(), _SUM_WIDTH, *((x, sums[first:]) for x, first in zip(arrays, tasks, strict=False)))
+    *first_tasks, tasks = itertools.accumulate((task_count(x.size, _SUM_WIDTH) for x in arrays), initial=0)
+    sums = np.zeros((tasks, _SUM_WIDTH), wide_dtype(arrays[0].dtype))
+    groups = [(x, sums[first:]) for x, first in zip(arrays, first_tasks, strict=True)]
+    _sum_of_squares(NoSettings(), _SUM_WIDTH, *groups)
     return float(sums[:, :LANES].sum(dtype=np.float64))
 
 

@@ -40,7 +40,7 @@ class _Products(NamedTuple):
     a_transposed: int
     b_transposed: int
     storage: int
-    paired: int
+    paired: int  # whether the CPU's bfloat16 dot product is used
     rows: int
     depth: int
     columns: int
@@ -82,16 +82,18 @@ def _launch(factors: Sequence[Factors], added_rows: Sequence[NDArray | None], su
         words: list[int] = []
         for index, ((left, right), row) in enumerate(zip(factors, added_rows, strict=True)):
             words += id(left), id(right), id(results[0 if summed else index]), 0 if row is None else id(row)
-        layout = len(results), count // len(results), not a.flags.c_contiguous, not b.flags.c_contiguous, STORAGE[dtype]
-        plan = _plan(layout, rows, depth, columns, thread_count())
+        terms, transposes = count // len(results), (not a.flags.c_contiguous, not b.flags.c_contiguous)
+        plan = _plan(len(results), terms, transposes, STORAGE[dtype], (rows, depth, columns), thread_count())
         launch(product, plan, wide_dtype(dtype), plan.threads, words)
     return results
 
 
 @functools.lru_cache(256)
-def _plan(layout: tuple[int, int, int, int, int], rows: int, depth: int, columns: int, threads: int) -> _Products:
+def _plan(
+    results: int, terms: int, transposes: tuple[bool, bool], storage: int, shape: tuple[int, int, int], threads: int
+) -> _Products:
     """Chooses the blocks that end soonest: large ones copy less, and equal ones share out well."""
-    results, terms, *_, storage = layout
+    rows, depth, columns = shape
     threads = min(threads, 1 + results * terms * max(rows, LANES) * depth * columns // _WORK_A_THREAD)
 
     def sizes(whole: int, largest: int) -> set[int]:
@@ -107,7 +109,8 @@ def _plan(layout: tuple[int, int, int, int, int], rows: int, depth: int, columns
 
     blocks = ((height, width) for height in sizes(rows, _BLOCK_ROWS) for width in sizes(columns, _BLOCK_COLUMNS))
     block, paired = min(blocks, key=cost), HAS_BFLOAT16_DOT and storage == BFLOAT16
-    return _Products(*layout, paired, rows, depth, columns, *block, tasks(*block), min(threads, tasks(*block)))
+    count = tasks(*block)
+    return _Products(results, terms, *transposes, storage, paired, *shape, *block, count, min(threads, count))
 
 
 class _Block(NamedTuple):
@@ -167,10 +170,11 @@ def _fill_block(plan: _Products, terms: Tile, block: _Block, scratch: _Scratch) 
         for start in range(0, plan.depth, _SLAB):
             depth = min(_SLAB, plan.depth - start)
             a = _slab_of_a(plan, terms[term][_A], block, start, depth, scratch.a)
+            adding = (row | term | start) != 0  # c holds the row, an earlier term or an earlier slab
             for column in range(0, columns, _PANEL):
                 width = min(_PANEL, columns - column)
                 _copy_panel_of_b(plan, terms[term][_B], start, depth, left + column, width, scratch)
-                _multiply(plan, part(c, 0, column), a, scratch.b, (rows, depth, width), (row | term | start) != 0)
+                _multiply(plan, part(c, 0, column), a, scratch.b, (rows, depth, width), adding)
     if not in_place:
         write_rows(_table(result, plan.columns), c, top, rows, left, columns, False)
 

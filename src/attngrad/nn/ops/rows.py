@@ -29,9 +29,13 @@ FLAT_WIDTH = 1024  # an element-wise formula takes its arrays as rows of this ma
 _TASK_SIZE = 16384  # numbers of each array
 _LEAST_ROWS = 8  # in a task, so that sums by task are small beside the arrays
 
-# How an array is used. It is read or written row by row; or it is one row, the same for all; or it has a row of sums
-# for each task. SCRATCH is a spare row, whose array is never touched.
-SCRATCH, READ, WRITE, UPDATE, SAME_ROW, SUMS = 0, 1, 2, 3, 5, 11
+# How an array is used.
+SCRATCH = 0  # a spare row; the array itself is never touched
+READ, WRITE = 1, 2  # row by row
+UPDATE = READ | WRITE
+SAME_ROW = READ | 4  # it is one row, the same for all
+SUMS = UPDATE | 8  # it has a row of sums for each task
+
 # A launch's words are the uses, the settings, and for each group of arrays these, then each array's id.
 _FIRST_TASK, _END_TASK, _SIZE, _ARRAYS = range(4)
 _SETTINGS, _ROW, _WIDTH, _POINTERS, _FRAME_WORDS = 0, 1, 2, 3, 9  # the words that a formula is called with
