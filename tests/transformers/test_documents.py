@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import DataCollatorWithFlattening, DynamicCache, StaticCache
 
-from attngrad.transformers import models
+from attngrad.transformers import notices
 from tests.transformers.tiny import VOCABULARY, assert_same, build, outputs, results, with_gradients
 
 LENGTHS = [5, 1, 8, 3]
@@ -101,11 +101,11 @@ def test_cached_tokens_without_positions_are_no_earlier_document(wrap):
 @pytest.mark.parametrize("how", ["position ids", "seq_idx", "lengths, compiled"])
 @torch.no_grad()
 def test_layers_that_mix_tokens_outside_attention_are_told_of_once(how, monkeypatch, recwarn):
-    monkeypatch.setattr(models, "_warned", set())
+    monkeypatch.setattr(notices, "_warned", set())
     model = build("minimax")
     model(**packed(DOCUMENTS[:1]))
     build("gemma2")(**packed())
-    assert not models._warned
+    assert not notices._warned
     inputs = packed(return_seq_idx=how == "seq_idx", return_flash_attn_kwargs="lengths" in how)
     if "compiled" in how:
         model = build("llama", num_hidden_layers=1)

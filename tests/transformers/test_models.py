@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import DynamicCache
 
-from attngrad.transformers import attention, fallback, models
+from attngrad.transformers import attention, fallback, notices
 from tests.transformers.tiny import assert_same, batch, build, outputs, results
 
 DECODERS = ["gpt2", "llama", "gemma2", "gpt_oss", "llama4_text"]
@@ -14,7 +14,7 @@ DECODERS = ["gpt2", "llama", "gemma2", "gpt_oss", "llama4_text"]
 
 @pytest.fixture(autouse=True)
 def _nothing_warned_yet(monkeypatch):
-    monkeypatch.setattr(models, "_warned", set())
+    monkeypatch.setattr(notices, "_warned", set())
 
 
 @pytest.mark.usefixtures("no_tables")
@@ -24,7 +24,7 @@ def test_outputs_and_gradients(name, side, kernel_calls):
     inputs = batch(name, side)
     assert_same(results(build(name), **inputs), results(build(name, "eager"), **inputs))
     assert len(kernel_calls) == (6 if name == "t5" else 2)
-    assert not models._warned
+    assert not notices._warned
 
 
 @pytest.mark.usefixtures("no_tables")

@@ -10,7 +10,8 @@ from attngrad.torch.adapter import FUSED_BACKENDS, attend
 from attngrad.torch.lengths import exporting
 from attngrad.transformers import fallback
 from attngrad.transformers.documents import Packing
-from attngrad.transformers.models import eager_ignores, is_eager_only, warn_once
+from attngrad.transformers.models import eager_ignores, is_eager_only
+from attngrad.transformers.notices import warn_once
 from attngrad.transformers.visibility import visibility
 
 # A model hands its attention function every keyword argument that it was called with. These leave the result alone.

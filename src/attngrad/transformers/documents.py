@@ -49,7 +49,7 @@ def mark_cache(cache: Any, ids: Ids | None, tokens: Tokens) -> None:
         return
     packed = torch.zeros((), dtype=torch.bool, device=tokens.device) if ids is None else ids[1].any()
     if not readable(packed) and (exporting() or not torch.compiler.is_dynamo_compiling()):
-        return
+        return  # of the tracers, only torch.compile carries a change to the cache out of its graph
     if tokens.packed_cache is None:
         cache.attngrad_packed = packed
         if readable(packed):  # before the steps that generate compiles, as a static cache does with its own tensors
@@ -75,10 +75,8 @@ def _in_self_attention(packing: Packing, tokens: Tokens) -> Ids | None:
     one_in_cache = packed_cache is None or known_empty(packed_cache)
     if queries == 1 and positions is not None and one_in_cache and known_empty(positions == 0):
         return None
-    among_queries = torch.arange(keys, device=device) - offset
-    real = (
-        torch.ones((batch, keys), dtype=torch.bool, device=device) if key_mask is None else key_mask.expand(batch, -1)
-    )
+    among_queries = torch.arange(keys, device=device) - offset  # each key's number as a query; negative in the cache
+    real = (torch.ones(keys, dtype=torch.bool, device=device) if key_mask is None else key_mask).expand(batch, -1)
     real_queries = real[:, (torch.arange(queries, device=device) + offset).clamp(0, keys - 1)]
 
     if packing.cu_seq_lens_q is not None:
@@ -124,7 +122,6 @@ def _earlier_documents(positions: Tensor, real_queries: Tensor, cached: Tensor, 
     # More keys than positions prove nothing: some models (GIT) cache an image that has none.
     earlier = (position == 0) & real_queries.any(1, keepdim=True)
     if packed is not None:
-        earlier = torch.where(
-            packed.to(cached.device), cached.sum(1, keepdim=True) - cached.cumsum(1) >= position, earlier
-        )
+        cached_after = cached.sum(1, keepdim=True) - cached.cumsum(1)
+        earlier = torch.where(packed.to(cached.device), cached_after >= position, earlier)
     return cached & earlier

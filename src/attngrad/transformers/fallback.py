@@ -7,6 +7,7 @@ from attngrad.arguments import Options
 from attngrad.transformers.visibility import table_of
 
 _pytorch_attention = torch._C._nn.scaled_dot_product_attention  # attngrad.torch.patch() replaces the public name
+_FLOAT32_STEP, _OTHER_STEP = 2**22, 2**18  # products in q·k up to which PyTorch is the quicker on a CPU
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, options: Options) -> Tensor:
@@ -39,21 +40,19 @@ def suits_step(query: Tensor, key: Tensor, value: Tensor, options: Options) -> b
     if options["softcap"] is not None or options.get("mask") is not None or options.get("segments") is not None:
         return False
     products = query.numel() * key.shape[2]
-    return products > 0 and (not query.is_cpu or products <= (2**22 if query.dtype is torch.float32 else 2**18))
+    most = _FLOAT32_STEP if query.dtype is torch.float32 else _OTHER_STEP
+    return products > 0 and (not query.is_cpu or products <= most)
 
 
 def step(query: Tensor, key: Tensor, value: Tensor, options: Options) -> Tensor:
     """(B, 1, H, D). The heads that share keys go in as the rows of one head, so that the keys are read once."""
     batch, heads, _, size = query.shape
+    key_heads = key.shape[1]
     mask, key_mask = options.get("bias"), options.get("key_mask")
     if key_mask is not None:
         key_mask = key_mask[:, None, None]
         mask = key_mask if mask is None else torch.where(key_mask, mask, -torch.inf)
     if mask is not None and mask.dtype is not torch.bool:
-        mask = (
-            mask.to(query.dtype)
-            .expand(-1, heads, -1, -1)
-            .reshape(-1, key.shape[1], heads // key.shape[1], mask.shape[3])
-        )
-    out = _pytorch_attention(query.reshape(batch, key.shape[1], -1, size), key, value, mask, scale=options["scale"])
+        mask = mask.to(query.dtype).expand(-1, heads, -1, -1).reshape(-1, key_heads, heads // key_heads, mask.shape[3])
+    out = _pytorch_attention(query.reshape(batch, key_heads, -1, size), key, value, mask, scale=options["scale"])
     return out.reshape(batch, 1, heads, size)

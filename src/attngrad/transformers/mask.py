@@ -12,7 +12,7 @@ from transformers import masking_utils
 from attngrad.torch.lengths import readable
 from attngrad.transformers import documents
 from attngrad.transformers.documents import Packing, Tokens
-from attngrad.transformers.models import warn_of_other_layers
+from attngrad.transformers.notices import warn_of_other_layers
 from attngrad.transformers.pattern import Pattern, read_pattern
 
 
@@ -85,7 +85,7 @@ class Mask:
         self.ids = documents.find(Packing(position_ids=positions), tokens, causal=True)
         self.pattern = None if custom else self._pattern(padding, positions, placement.packed)
         self.table: Tensor | None = None
-        self.remembered: Any = None
+        self.remembered: Any = None  # visibility.py keeps the options that it made of this mask here
 
     def _pattern(self, padding: Tensor | None, positions: Tensor | None, packed: bool) -> Pattern | None:
         """None unless the function is made of transformers' own windows, chunks and packing."""

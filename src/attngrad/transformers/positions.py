@@ -11,7 +11,8 @@ from transformers import masking_utils
 from attngrad.torch.lengths import readable
 from attngrad.transformers import documents
 from attngrad.transformers.mask import Placement
-from attngrad.transformers.models import NAME, warn_of_other_layers
+from attngrad.transformers.models import NAME
+from attngrad.transformers.notices import warn_of_other_layers
 
 
 @functools.cache
@@ -43,14 +44,24 @@ def pass_to_layers(model: Any) -> None:
 
 
 def _add_seq_idx(names: list[str], model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    given = {**dict(zip(names, args, strict=False)), **kwargs}
-    positions, padding = given.get("position_ids"), given.get("attention_mask")
     if model.config._attn_implementation != NAME:
         return None
+    given = {**dict(zip(names, args, strict=False)), **kwargs}
     if given.get("seq_idx") is not None or given.get("cu_seq_lens_q") is not None:
         warn_of_other_layers(model.config)
     if given.get("seq_idx") is not None:
         return None
+    starts = _document_starts(given.get("position_ids"), given.get("attention_mask"))
+    if starts is None or documents.known_empty(starts):
+        return None
+    if readable(starts):
+        warn_of_other_layers(model.config)
+    # Layers that cannot keep documents apart refuse `seq_idx`, so it is only for batches that are known to be packed.
+    name = "seq_idx" if readable(starts) else "attngrad_seq_idx"
+    return args, {**kwargs, name: starts.cumsum(1, dtype=torch.int32)}
+
+
+def _document_starts(positions: Any, padding: Any) -> Tensor | None:
     if not isinstance(positions, Tensor) or positions.ndim != 2 or positions.shape[1] < 2:
         return None
     if padding is None:
@@ -59,11 +70,4 @@ def _add_seq_idx(names: list[str], model: Any, args: tuple[Any, ...], kwargs: di
         real = padding[:, -positions.shape[1] :].to(positions.device, torch.bool)
     else:  # a mask of the user's own has the last word
         return None
-    starts = documents.restarts(positions.expand(real.shape[0], -1) if positions.shape[0] == 1 else positions, real)
-    if documents.known_empty(starts):
-        return None
-    if readable(starts):
-        warn_of_other_layers(model.config)
-    # Layers that cannot keep documents apart refuse `seq_idx`, so it is only for batches that are known to be packed.
-    name = "seq_idx" if readable(starts) else "attngrad_seq_idx"
-    return args, {**kwargs, name: starts.cumsum(1, dtype=torch.int32)}
+    return documents.restarts(positions.expand(real.shape[0], -1) if positions.shape[0] == 1 else positions, real)

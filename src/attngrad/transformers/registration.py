@@ -8,7 +8,8 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from attngrad.transformers import positions
 from attngrad.transformers.attention import attention_forward
 from attngrad.transformers.mask import build_mask
-from attngrad.transformers.models import NAME, namespaces, warn_once
+from attngrad.transformers.models import NAME, namespaces
+from attngrad.transformers.notices import warn_once
 
 
 def register() -> None:
