@@ -1,31 +1,15 @@
 """Makes the ranks check a call together, so that a fault on one is an error on all and never a hang."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import distributed
 
 from attngrad.torch.distributed.schedule import shard_lengths
-
-Group: TypeAlias = "distributed.ProcessGroup | None"
+from attngrad.torch.distributed.transport import Group, explaining_silence, place, transports
 
 _MESSAGE_BYTES = 2048
-
-
-def place(group: Group) -> tuple[int, int]:
-    """This process's rank in the group, and the number of ranks."""
-    rank = distributed.get_rank(group)
-    if rank < 0:
-        raise ValueError(f"rank {distributed.get_rank()} is not a member of this group")
-    return rank, distributed.get_world_size(group)
-
-
-def transports(group: Group) -> dict[str, str]:
-    """The group's library for each type of device, such as {"cpu": "gloo", "cuda": "nccl"}."""
-    return dict(pair.split(":") for pair in distributed.get_backend_config(group).split(","))
 
 
 class Agreement:
@@ -74,12 +58,3 @@ class Agreement:
         with explaining_silence():
             distributed.all_gather(list(messages), message.to(device), self.group)
         return [json.loads(row.tobytes()) for row in messages.cpu().numpy()]
-
-
-@contextmanager
-def explaining_silence() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        error.add_note("attngrad: another rank has died, or did not make this call within the group's time-out")
-        raise

@@ -11,10 +11,11 @@ from attngrad.arguments import Options, flag
 from attngrad.explicit import as_returned
 from attngrad.problem import Forward, Problem
 from attngrad.torch.adapter import attend, checked
-from attngrad.torch.distributed.agreement import Agreement, Group, place, transports
+from attngrad.torch.distributed.agreement import Agreement
 from attngrad.torch.distributed.ring import Ring
 from attngrad.torch.distributed.schedule import Schedule
 from attngrad.torch.distributed.sharding import refuse_second_order, shape_without
+from attngrad.torch.distributed.transport import Group, place, transports
 from attngrad.torch.passes import empty_like
 
 
@@ -91,6 +92,7 @@ def _refuse_unsupported(q: Tensor, k: Tensor, v: Tensor, group: Group, backend: 
 
 def _description(problem: Problem) -> dict[str, Any]:
     settings, learned = problem.settings, (*problem[1:4], problem.sinks)
+    needs_gradient = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in learned)
 
     def labels(x: Tensor | None) -> str | None:
         return None if x is None else f"{x.dtype} {shape_without(x, -1)}"
@@ -111,8 +113,7 @@ def _description(problem: Problem) -> dict[str, Any]:
         "segments": labels(problem.key_ids),
         "alibi": values(problem.alibi),
         "sinks": values(problem.sinks),
-        "whether a gradient is needed": torch.is_grad_enabled()
-        and any(x is not None and x.requires_grad for x in learned),
+        "whether a gradient is needed": needs_gradient,
     }
 
 

@@ -1,16 +1,15 @@
 """The two passes on one rank: the fused kernel runs on one block of keys while the next is in flight."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, distributed
+from torch import Tensor
 
 from attngrad import backends
 from attngrad.problem import Forward, Gradients, Problem
-from attngrad.torch.distributed.agreement import Group, explaining_silence, place
 from attngrad.torch.distributed.schedule import Schedule, Span, Step, chunks
-from attngrad.torch.distributed.sharding import as_bytes
+from attngrad.torch.distributed.transport import Exchange, Group, place
 from attngrad.torch.passes import shared
 
 
@@ -22,37 +21,6 @@ class Block(NamedTuple):
     v: Tensor
     key_mask: Tensor | None
     key_ids: Tensor | None
-
-
-class Exchange:
-    """Sends and receives that start together. Between two ranks they pair up in the order in which they were added."""
-
-    def __init__(self, group: Group) -> None:
-        self.group = group
-        self.operations: list[distributed.P2POp] = []
-        self.requests: list[Any] = []
-
-    def send(self, tensor: Tensor | None, peer: int) -> None:
-        if tensor is not None:
-            self._add(distributed.isend, tensor.contiguous(), peer)
-
-    def receive(self, tensor: Tensor | None, peer: int) -> None:
-        if tensor is not None:
-            self._add(distributed.irecv, tensor, peer)
-
-    def start(self) -> None:
-        with explaining_silence():
-            self.requests = distributed.batch_isend_irecv(self.operations) if self.operations else []
-
-    def finish(self) -> None:
-        with explaining_silence():
-            for request in self.requests:
-                request.wait()
-        self.operations, self.requests = [], []
-
-    def _add(self, operation: Any, tensor: Tensor, peer: int) -> None:
-        if tensor.numel():
-            self.operations.append(distributed.P2POp(operation, as_bytes(tensor), group=self.group, group_peer=peer))
 
 
 class Ring:
@@ -88,7 +56,8 @@ class Ring:
 
         def collect() -> None:
             while returning:
-                Tensor.add_(*returning.pop())
+                part, term = returning.pop()
+                part += term
 
         for step, blocks in self._visits(exchange):
             terms = []
@@ -178,9 +147,8 @@ class Ring:
     def _backward_piece(self, piece: Problem, inputs: tuple[Tensor | None, ...], totals: tuple[Tensor, ...]) -> None:
         terms = [self._empty(total.shape) for total in totals]
         out, statistics, dout, dlse = shared(self.backend, inputs)
-        backends.load(self.backend).backward(
-            piece, out, statistics, dout, dlse, Gradients(*shared(self.backend, terms))
-        )
+        grads = Gradients(*shared(self.backend, terms))
+        backends.load(self.backend).backward(piece, out, statistics, dout, dlse, grads)
         for total, term in zip(totals, terms, strict=True):
             total += term
 

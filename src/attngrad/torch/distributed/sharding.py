@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, distributed
 
 from attngrad.arguments import type_name
-from attngrad.torch.distributed.agreement import Agreement, Group, explaining_silence, place
+from attngrad.torch.distributed.agreement import Agreement
 from attngrad.torch.distributed.schedule import chunks
+from attngrad.torch.distributed.transport import Group, as_bytes, explaining_silence, place
 
 
 def shard(x: Tensor, dim: int = -2, group: Group = None) -> Tensor:
@@ -64,11 +65,6 @@ class _Unshard(torch.autograd.Function):
         with explaining_silence():
             distributed.all_reduce(total, group=ctx.group)
         return shard(total, ctx.dim, ctx.group), None, None, None
-
-
-def as_bytes(dense: Tensor) -> Tensor:
-    """Every transport carries bytes, whatever dtypes it lacks."""
-    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
 
 
 def refuse_second_order() -> None:
