@@ -81,7 +81,7 @@ def table(tensor: Tensor | None, axes: str = "hrc") -> Any:
     column = strides.pop() if "c" in axes else 0
     row = strides.pop() if "r" in axes else 0
     head = strides.pop() if "h" in axes else 0
-    extent = (column and column * shape[-1]) + (row and row * shape[-2 if "c" in axes else -1])
+    extent = (column * shape[-1] if column else 0) + (row * shape[-2 if "c" in axes else -1] if row else 0)
     return Table(tensor, tuple(strides) or (0,), head, row, column, _INT32 if extent < 2**31 else _INT64)
 
 

@@ -66,7 +66,8 @@ def _backward(
     made = terms, table(grads.q), table(dsinks, "hr")
     launcher.run(query_gradients, math.prod(matrices), *given, *made, owns="queries")
 
-    per_key = scratch(keys) if dbias is not None and dbias.shape[-2] == 1 != dbias.shape[-1] else None
+    bias_is_one_row = dbias is not None and dbias.shape[-2] == 1 and dbias.shape[-1] != 1
+    per_key = scratch(keys) if bias_is_one_row else None
     made = table(grads.k), table(grads.v), table(per_key, "hr")
     launcher.run(key_gradients, math.prod(k.shape[:-2]), do, terms, *made, k.shape[-3], owns="keys")
 
@@ -86,10 +87,9 @@ def _backward(
 
 def _bias_table(launcher: Launcher, dout: Any, terms: Any, dbias: Tensor) -> None:
     call, shape, heads = launcher.call, batch_shape(dbias), dbias.shape[-3]
-    shared = [
-        full if own == 1 else 1 for own, full in zip((*shape, heads), (*call.batch_shape, call.heads), strict=True)
-    ]
-    sharing = shape, heads, tuple(shared[:-1]), shared[-1], math.prod(shared)
+    shared_shape = tuple(full if own == 1 else 1 for own, full in zip(shape, call.batch_shape, strict=True))
+    shared_heads = call.heads if heads == 1 else 1
+    sharing = shape, heads, shared_shape, shared_heads, math.prod(shared_shape) * shared_heads
     launcher.run(bias_gradients, math.prod(shape) * heads, dout, terms, table(dbias), *sharing, owns="scores")
 
 

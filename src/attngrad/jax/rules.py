@@ -4,6 +4,7 @@ The saved output and statistics are functions of the other inputs, which each ru
 """
 
 from collections.abc import Callable
+from itertools import compress
 from typing import Any
 
 import jax
@@ -44,10 +45,9 @@ def _jvp_of(step: Pass) -> Callable[[Rule], Rule]:
         def on_operands(operands: Any, tangents: Any, *, plan: Plan, present: tuple[bool, ...]) -> Any:
             inputs = restore(operands, present)
             outputs, moved = rule(plan, inputs, restore(_without_zeros(tangents), present))
-            kept = [
-                (x, t) for x, t, keep in zip(outputs, moved, outputs_present(step, plan, inputs), strict=True) if keep
-            ]
-            return [x for x, _ in kept], [ad.Zero(jax.typeof(x).to_tangent_aval()) if t is None else t for x, t in kept]
+            wanted = outputs_present(step, plan, inputs)  # a rule may make more, for its own use
+            outputs = list(compress(outputs, wanted))
+            return outputs, list(map(_tangent_or_zero, outputs, compress(moved, wanted)))
 
         ad.primitive_jvps[PRIMITIVES[step.name]] = on_operands
         return rule
@@ -90,7 +90,8 @@ def _tangent_jvp(plan: Plan, inputs: list[Any], tangents: list[Any]) -> Any:
         terms.append(bind(TANGENT, plan, inputs[:POINT] + tangents[POINT:]))
     if not absent(tangents[:DIFFERENTIABLE]):
         terms.append(bind(SECOND_TANGENT, plan, inputs + tangents[:DIFFERENTIABLE]))
-    return bind(TANGENT, plan, inputs), [sum(parts[1:], parts[0]) for parts in zip(*terms, strict=True)] or [None, None]
+    moved = [sum(parts[1:], parts[0]) for parts in zip(*terms, strict=True)] if terms else [None, None]
+    return bind(TANGENT, plan, inputs), moved
 
 
 @_transpose_of(TANGENT)
@@ -142,6 +143,10 @@ def _backward_inputs(inputs: list[Any], dout: Array | None, dlse: Array | None) 
     if dout is None:
         dout = jnp.zeros_like(inputs[POINT - 2], inputs[0].dtype)
     return [*inputs[:POINT], dout, dlse]
+
+
+def _tangent_or_zero(output: Array, tangent: Array | None) -> Any:
+    return ad.Zero(jax.typeof(output).to_tangent_aval()) if tangent is None else tangent
 
 
 def _without_zeros(arrays: Arrays) -> Arrays:

@@ -118,9 +118,8 @@ def _kept(problem: Problem, rows: slice, keys: slice) -> Tensor:
     key = _absorb(0, _numbers(keys, q) + settings.key_start)
     x = (row.int() ^ key.int()) * _signed(dropout.DRAW_FIRST)
     x = (x ^ _shifted(x, 16) ^ (row >> 32).int()) * _signed(dropout.DRAW_SECOND)
-    return (
-        x ^ -(2**31) >= dropout.threshold(settings.dropout) - 2**31
-    )  # with the top bit flipped, the order is unsigned
+    # With the top bit flipped, signed numbers are in the order of the unsigned ones.
+    return (x ^ -(2**31)) >= dropout.threshold(settings.dropout) - 2**31
 
 
 def _absorb(state: Tensor | int, number: Tensor) -> Tensor:

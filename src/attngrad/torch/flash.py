@@ -78,15 +78,7 @@ def flash_attn_varlen_func(
     if alibi_slopes is None or not _slopes_per_sequence(alibi_slopes, sequences, q.shape[1]):
         options = {**options, "q_offset": offsets, "segments": (query_ids, key_ids), "key_mask": key_mask}
         return _returned(*_attend(q, k, v, alibi_slopes, return_attn_probs, options))
-
-    q_sizes, k_sizes = (_sizes(ends, x) for ends, x in ((cu_seqlens_q, q), (cu_seqlens_k, k)))
-    k_parts, v_parts = ((*x.split(k_sizes)[:-1], x[:0]) for x in (k, v))
-    parts = [
-        _attend(q, k, v, slopes, return_attn_probs, {**options, "q_offset": k.shape[0] - q.shape[0]})
-        for q, k, v, slopes in zip(q.split(q_sizes), k_parts, v_parts, (*alibi_slopes, None), strict=True)
-    ]
-    outs, lses = zip(*parts, strict=True)
-    return _returned(torch.cat(outs), torch.cat(lses, 1) if return_attn_probs else None)
+    return _returned(*_attend_in_turn(q, k, v, cu_seqlens_q, cu_seqlens_k, alibi_slopes, return_attn_probs, options))
 
 
 def flash_attn_qkvpacked_func(qkv: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -132,6 +124,20 @@ def _attend(
     result = attend(q.transpose(-3, -2), k.transpose(-3, -2), v.transpose(-3, -2), with_lse, None, options)
     out, lse = result if with_lse else (result, None)
     return out.transpose(-3, -2).contiguous(), lse
+
+
+def _attend_in_turn(
+    q: Tensor, k: Tensor, v: Tensor, q_ends: Tensor, k_ends: Tensor, slopes: Tensor, with_lse: bool, options: Options
+) -> tuple[Any, Any]:
+    """One call a sequence, as each has its own slopes. The queries past the last sequence get one with no keys."""
+    q_parts = q.split(_sizes(q_ends, q))
+    k_parts, v_parts = ((*x.split(_sizes(k_ends, x))[:-1], x[:0]) for x in (k, v))
+    results = [
+        _attend(queries, keys, values, own, with_lse, {**options, "q_offset": keys.shape[0] - queries.shape[0]})
+        for queries, keys, values, own in zip(q_parts, k_parts, v_parts, (*slopes, None), strict=True)
+    ]
+    outs, lses = zip(*results, strict=True)
+    return torch.cat(outs), torch.cat(lses, 1) if with_lse else None
 
 
 def _returned(out: Tensor, lse: Tensor | None) -> Any:
