@@ -1,3 +1,5 @@
+import zipfile
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -102,3 +104,37 @@ def test_any_damaged_header_is_named(tmp_path):
         path.write_bytes(whole[:at] + b"[" + whole[at + 1 :])
         with pytest.raises(ValueError, match=r"arrays\.npz is truncated, damaged"):
             read_arrays(path)
+
+
+@pytest.mark.parametrize(("old", "new"), [(b"<f8", b"<f4"), (b"(100, 100)", b"(100,  10)")])
+def test_a_header_that_describes_less_than_its_array_is_refused(tmp_path, old, new):
+    path = tmp_path / "a.npz"
+    np.savez(path, q=np.ones((100, 100)))
+    path.write_bytes(path.read_bytes().replace(old, new))
+    with pytest.raises(ValueError, match="q is longer than its header says"):
+        read_arrays(path)
+
+
+def test_a_damaged_directory_does_not_drop_arrays(tmp_path):
+    path = tmp_path / "a.npz"
+    np.savez(path, **ARRAYS)
+    damaged = bytearray(path.read_bytes())
+    damaged[damaged.index(b"PK\x01\x02") + 33] = 1  # the first entry now has a comment of 256 bytes
+    path.write_bytes(damaged)
+    with pytest.raises(ValueError, match="entry for q has swallowed"):
+        read_arrays(path)
+
+
+@pytest.mark.parametrize(("member", "message"), [("q", "holds q twice"), ("notes.txt", r"in notes\.txt")])
+def test_a_stray_member_is_named(tmp_path, member, message):
+    np.savez(tmp_path / "a.npz", **ARRAYS)
+    with zipfile.ZipFile(tmp_path / "a.npz", "a") as archive:
+        archive.writestr(member, "some text")
+    with pytest.raises(ValueError, match=message):
+        read_arrays(tmp_path / "a.npz")
+
+
+def test_bfloat16_that_numpy_saved_is_named(tmp_path):
+    np.savez(tmp_path / "a.npz", q=np.ones(3, ml_dtypes.bfloat16))
+    with pytest.raises(ValueError, match=r"holds q as raw bytes.*bfloat16; use \.safetensors"):
+        read_arrays(tmp_path / "a.npz")

@@ -2,19 +2,24 @@
 
 import os
 import secrets
+import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 import ml_dtypes
 import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
+ARRAY_SUFFIXES = (".npz", ".safetensors")
+_ZIP_DIRECTORY_ENTRY = b"PK\x01\x02"
+
 
 def array_format(path: Path) -> str:
     suffix = path.suffix.lower()
-    if suffix not in (".npz", ".safetensors"):
+    if suffix not in ARRAY_SUFFIXES:
         raise ValueError(f"{path} must end in .npz or .safetensors")
     return suffix
 
@@ -24,17 +29,37 @@ def read_arrays(path: Path) -> dict[str, NDArray]:
     suffix = array_format(path)
     with path.open("rb") as file:  # opened for both formats, so that a missing file gives one kind of error
         try:
-            if suffix == ".safetensors":
-                return safetensors.numpy.load_file(path)
-            with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
-                arrays = {name: np.asarray(archive[name]) for name in archive.files}
+            arrays = _read_npz(file) if suffix == ".npz" else safetensors.numpy.load_file(path)
         except MemoryError as error:
             raise MemoryError(f"{path} describes an array that does not fit in memory: {error}") from error
         except AttributeError as error:  # safetensors looks each dtype up in NumPy
             raise ValueError(f"{path} holds a dtype that cannot be read: {error}") from error
         except Exception as error:  # zip, zlib and NumPy's header parser raise a dozen kinds
-            raise ValueError(f"{path} is truncated, damaged or not a {suffix} file of arrays: {error}") from error
+            cause = str(error) or type(error).__name__
+            raise ValueError(f"{path} is truncated, damaged or not a {suffix} file of arrays: {cause}") from error
+    if raw := [name for name, array in arrays.items() if array.dtype == np.dtype("V2")]:
+        raise ValueError(f"{path} holds {raw[0]} as raw bytes, which is how .npz stores bfloat16; use .safetensors")
     return {name: array.astype(array.dtype.newbyteorder("="), copy=False) for name, array in arrays.items()}
+
+
+def _read_npz(file: BinaryIO) -> dict[str, NDArray]:
+    """`np.load` passes over each kind of damage that is refused here, and gives other arrays than were written."""
+    arrays = {}
+    with zipfile.ZipFile(file) as archive:
+        for member in archive.infolist():
+            name = member.filename.removesuffix(".npy")
+            if name in arrays:
+                raise ValueError(f"it holds {name} twice")
+            if _ZIP_DIRECTORY_ENTRY in member.extra + member.comment:  # the directory has no checksum
+                raise ValueError(f"the entry for {name} has swallowed those after it")
+            with archive.open(member) as stream:
+                try:
+                    arrays[name] = np.lib.format.read_array(stream, allow_pickle=False)
+                except ValueError as error:
+                    raise ValueError(f"in {name}, {error}") from error
+                if stream.read(1):  # a member's checksum is compared only at its end
+                    raise ValueError(f"{name} is longer than its header says")
+    return arrays
 
 
 def write_arrays(path: Path, arrays: Mapping[str, NDArray], metadata: dict[str, str] | None = None) -> None:
