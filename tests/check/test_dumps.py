@@ -47,6 +47,11 @@ def test_nan_in_the_inputs_blames_no_kernel():
     assert (report.ok, report.wrong) == (False, [])
 
 
+def test_an_allowance_that_overflows_passes_nothing():
+    q, k, v, dout = (x.astype(np.float64) for x in (Q, K, V, DOUT))
+    assert check_results(q, k, 1e160 * v, dout, {"out": np.zeros(dout.shape)}).undecided == ["out"]
+
+
 def test_a_result_with_no_input_is_refused():
     with pytest.raises(ValueError, match="the results are dbias"):
         check_results(Q, K, V, DOUT, {"dbias": Q})

@@ -65,6 +65,13 @@ def test_a_file_in_another_layout_and_widened_from_bfloat16():
     assert main(["check", "a.npz", "--causal", "--layout", "blhd", "--dtype", "bfloat16"]) == 0
 
 
+def test_raw_bits_are_not_cast_as_numbers(capsys):
+    arrays = dump(dtype=np.float16)
+    np.savez("a.npz", **arrays | {"k": arrays["k"].view(np.uint16)})
+    assert main(["check", "a.npz", "--causal", "--dtype", "float16"]) == 2
+    assert "k has dtype uint16" in capsys.readouterr().err
+
+
 def test_an_attention_function(capsys):
     assert main(["check", "users_kernel:forward", "--backward", "users_kernel:backward", "--json", *QUICK]) == 1
     assert json.loads(capsys.readouterr().out)["diagnoses"][0]["name"] == "scale-missing"

@@ -26,7 +26,8 @@ def run(tmp_path, monkeypatch, capsys):
     def run(flags, stored=None):
         if stored is not None:
             np.savez("in.npz", **stored)
-        return main(["run", *flags.split()]), "".join(capsys.readouterr())
+        status, printed = main(["run", *flags.split()]), capsys.readouterr()
+        return status, printed.err if status == 2 else printed.out  # a first compile is announced on stderr
 
     return run
 
@@ -71,12 +72,27 @@ def test_nan_in_the_inputs_is_reported_as_such(run):
     assert (status, "inputs hold NaN" in printed) == (0, True)
 
 
+def test_values_that_overflow_the_allowance_are_not_said_to_agree(run):
+    stored = arrays(dtype=np.float64)
+    status, printed = run("in.npz --json", stored | {"v": 1e160 * stored["v"]})
+    assert (status, json.loads(printed)["agrees"]) == (0, None)
+
+
+@pytest.mark.parametrize(
+    ("shape", "status"), [((0, 2, 100, 8), 0), ((2, 2, 0, 8), 0), ((0, 2, 2**20, 8), 2), ((2**30, 2, 0, 8), 2)]
+)
+def test_empty_arrays_run_unless_their_other_axes_are_very_long(run, shape, status):
+    result, printed = run("in.npz", dict.fromkeys(("q", "k", "v", "dout"), np.zeros(shape, np.float32)))
+    assert (result, "very long axes" in printed) == (status, status == 2)
+
+
 @pytest.mark.parametrize(
     ("flags", "change", "message"),
     [
         ("absent.npz", {}, "absent.npz"),
         ("in.npz", {"dout": None}, "lacks dout"),
         ("in.npz", {"masks": np.ones(1)}, "holds masks"),
+        ("in.npz", {"mask ": np.ones(1)}, "holds 'mask '"),
         ("in.npz", {"causal": np.array(True)}, "as flags"),
         ("in.npz", {"Q": np.ones(1)}, "letter case"),
         ("in.npz", {"dout": np.ones(3)}, "dout has shape (3,)"),

@@ -70,8 +70,8 @@ def check_results(
 
 def _reviewed(finding: Finding, expected: Expected, coarsest: float) -> Finding:
     """The rule allows for the worst case. On long half-precision inputs that can exceed the gradient itself."""
-    if not np.isfinite(expected.value).all():
-        note = "the right result is not finite, so the inputs hold NaN, infinity or huge values"
+    if not (np.isfinite(expected.value).all() and math.isfinite(expected.allowance)):
+        note = "the reference is not finite, so the inputs hold NaN, infinity or huge values"
         return Finding(finding.name, "undecided", finding.method, finding.shape, note=note)
     cancels = norm(expected.value) < 0.01 * expected.allowance
     if finding.status == "ok" and finding.error > max(4 * coarsest, 0.01) and not cancels:

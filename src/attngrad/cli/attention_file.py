@@ -1,6 +1,7 @@
 """An attention call kept in a file: its arrays by name, and its plain options as command-line flags."""
 
 import argparse
+import math
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ INPUTS = ("q", "k", "v", "dout")
 ARRAY_OPTIONS = ("mask", "bias", "key_mask", "segments", "alibi", "sinks")
 RESULTS = ("out", "dq", "dk", "dv", "dbias", "dsinks")
 _FLAGS = ("scale", "causal", "window", "q_offset", "softcap", "dropout", "seed")
+_MAX_EMPTY_EXTENT = 2**24
 
 
 class AttentionFile(NamedTuple):
@@ -57,13 +59,20 @@ def read_attention_file(path: Path, arguments: argparse.Namespace) -> AttentionF
     if unknown := [name for name in stored if name.lower() not in known]:
         remedy = "pass plain options as flags, such as --causal" if set(unknown) & set(_FLAGS) else "rename or remove"
         raise ValueError(f"{path} holds {_listed(unknown)}, but the known names are {_listed(known)}; {remedy}")
+    _check_extent(path, arrays["q"], arrays["k"])
     options = flag_options(arguments) | {name: arrays[name] for name in ARRAY_OPTIONS if name in arrays}
     results = {name: arrays[name] for name in RESULTS if name in arrays}
     return AttentionFile(arrays["q"], arrays["k"], arrays["v"], arrays["dout"], options, results)
 
 
+def _check_extent(path: Path, q: NDArray, k: NDArray) -> None:
+    """Empty arrays take no room in a file, however long their other axes, but the reference walks along those."""
+    if not q.size and math.prod(filter(None, q.shape)) * max((1, *k.shape)) > _MAX_EMPTY_EXTENT:
+        raise ValueError(f"{path} has an empty q with very long axes (q: {q.shape}, k: {k.shape}); are those right?")
+
+
 def _listed(names: Collection[str]) -> str:
-    return ", ".join(names) or "no arrays"
+    return ", ".join(name if name.isidentifier() else repr(name) for name in names) or "no arrays"
 
 
 def _bound(text: str) -> int | None:

@@ -8,12 +8,16 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from attngrad.arguments import FLOAT_DTYPES, type_name
+import numpy as np
+from numpy.typing import NDArray
+
+from attngrad.arguments import FLOAT_DTYPES, check_like, type_name
 from attngrad.check import Report, check_attention, check_gradients, check_results
 from attngrad.check.attention import checked_layout
 from attngrad.cli import FINE, NEGATIVE_VERDICT
 from attngrad.cli.attention_file import ARRAY_OPTIONS, RESULTS, add_option_flags, flag_options, read_attention_file
 from attngrad.cli.display import print_json
+from attngrad.files import ARRAY_SUFFIXES
 
 _FOR_FUNCTIONS = ("backward", "library", "device", "head_sizes", "length_multiple", "names", "skip", "strict")
 _FOR_BOTH = ("dtypes", "layout")
@@ -43,8 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    is_function = ":" in arguments.target and all(map(str.isidentifier, arguments.target.rpartition(":")[2].split(".")))
-    if is_function and not arguments.target.lower().endswith((".npz", ".safetensors")):
+    if _names_a_function(arguments.target):
         with contextlib.redirect_stdout(sys.stderr):  # what the user's code prints must not spoil the JSON
             report = _check_function(arguments)
     else:
@@ -56,10 +59,16 @@ def run(arguments: argparse.Namespace) -> int:
     return FINE if report.ok else NEGATIVE_VERDICT
 
 
+def _names_a_function(target: str) -> bool:
+    """A file's path may have a colon too, as after a drive's letter."""
+    _, colon, name = target.rpartition(":")
+    return bool(colon) and all(map(str.isidentifier, name.split("."))) and not name.lower().endswith(ARRAY_SUFFIXES)
+
+
 def _check_file(arguments: argparse.Namespace) -> Report:
     _refuse(_given(arguments, _FOR_FUNCTIONS), "a file")
     path = Path(arguments.target)
-    if path.suffix.lower() not in (".npz", ".safetensors"):
+    if path.suffix.lower() not in ARRAY_SUFFIXES:
         raise ValueError(f"{path} is neither MODULE:FUNCTION nor a file that ends in .npz or .safetensors")
     call = read_attention_file(path, arguments)
     if not call.results:
@@ -69,16 +78,28 @@ def _check_file(arguments: argparse.Namespace) -> Report:
         dtype, *others = arguments.dtypes
         if others:
             raise ValueError("a file's kernel worked in one dtype, but --dtypes has several")
-        arrays = {name: array.astype(dtype) for name, array in arrays.items()}
+        arrays = {name: _rounded(name, array, dtype) for name, array in arrays.items()}
     arrays |= call.results
     if arguments.layout:
         layout = checked_layout(arguments.layout)
         for name in arrays.keys() - {"dbias", "dsinks"}:
-            if arrays[name].ndim != len(layout):
-                raise ValueError(f"{name} has shape {arrays[name].shape}, but --layout has {len(layout)} axes")
-            arrays[name] = arrays[name].transpose([layout.index(axis) for axis in "bhld" if axis in layout])
+            arrays[name] = _in_our_layout(name, arrays[name], layout)
     q, k, v, dout = (arrays.pop(name) for name in ("q", "k", "v", "dout"))
     return check_results(q, k, v, dout, arrays, **call.options)
+
+
+@np.errstate(over="ignore")  # the report speaks of inputs that are not finite
+def _rounded(name: str, array: NDArray, dtype: str) -> NDArray:
+    check_like(
+        name, array, array.shape, name
+    )  # integers may be a half precision's raw bits, which a cast would misread
+    return array.astype(dtype)
+
+
+def _in_our_layout(name: str, array: NDArray, layout: str) -> NDArray:
+    if array.ndim != len(layout):
+        raise ValueError(f"{name} has shape {array.shape}, but --layout has {len(layout)} axes")
+    return array.transpose([layout.index(axis) for axis in "bhld" if axis in layout])
 
 
 def _check_function(arguments: argparse.Namespace) -> Report:

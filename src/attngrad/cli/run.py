@@ -70,34 +70,15 @@ def _example(arguments: argparse.Namespace) -> AttentionFile:
 
 
 def _measured(call: AttentionFile, problem: Problem) -> tuple[dict[str, NDArray], dict[str, Any]]:
-    results: dict[str, Any] = {}
-
-    def fused() -> None:
-        out, saved = attngrad.attention_forward(call.q, call.k, call.v, **call.options)
-        grads = attngrad.attention_backward(call.dout, saved)
-        results.update(zip(RESULTS, (out, *grads), strict=True), kept=saved.nbytes)
-
-    @np.errstate(all="ignore")
-    def plain() -> None:
-        steps = attngrad.reference.attention_forward(call.q, call.k, call.v, **call.options)
-        attngrad.reference.attention_backward(call.dout, steps)
-
     scores = math.prod(call.q.shape[:-1]) * call.k.shape[-2]
     small = scores <= MAX_CHECKED_SCORES
-    if small:
-        timings = interleaved({"fused": fused, "plain": plain}, seconds=0.2)
-        seconds = {name: timings.median(name) for name in timings.samples}
-    else:
-        _compile(call.q.dtype)
-        seconds = {"fused": seconds_a_call(fused)}
-    kept = results.pop("kept")
-    results = {name: result for name, result in results.items() if result is not None}
+    results, kept, seconds = _timed(call, with_plain=small)
 
     # Plain attention keeps the weights, and a byte for each under dropout, where we keep the output and statistics.
     inputs = sum(array.nbytes for array in (call.q, call.k, call.v))
     plain_kept = inputs + scores * (call.q.itemsize + bool(problem.settings.dropout))
     operations = _visible_scores(problem) * (8 * call.q.shape[-1] + 6 * call.v.shape[-1])
-    figures: dict[str, Any] = {
+    costs = {
         name: {
             "seconds": seconds.get(name),
             "gflops": operations / seconds[name] / 1e9 if name in seconds else None,
@@ -105,9 +86,31 @@ def _measured(call: AttentionFile, problem: Problem) -> tuple[dict[str, NDArray]
         }
         for name, nbytes in (("fused", kept), ("plain", plain_kept))
     }
-    return results, figures | (
-        _checked(call, results) if small else _unchecked("the reference would need too much memory")
-    )
+    verdict = _checked(call, results) if small else _unchecked("the reference would need too much memory")
+    return results, costs | verdict
+
+
+def _timed(call: AttentionFile, with_plain: bool) -> tuple[dict[str, NDArray], int, dict[str, float]]:
+    """Our results, the bytes that we keep for the backward pass, and the seconds that each way takes."""
+    latest: dict[str, Any] = {}
+
+    def fused() -> None:
+        out, saved = attngrad.attention_forward(call.q, call.k, call.v, **call.options)
+        grads = attngrad.attention_backward(call.dout, saved)
+        latest.update(zip(RESULTS, (out, *grads), strict=True), kept=saved.nbytes)
+
+    @np.errstate(all="ignore")
+    def plain() -> None:
+        steps = attngrad.reference.attention_forward(call.q, call.k, call.v, **call.options)
+        attngrad.reference.attention_backward(call.dout, steps)
+
+    if with_plain:
+        timings = interleaved({"fused": fused, "plain": plain}, seconds=0.2)
+        seconds = {name: timings.median(name) for name in timings.samples}
+    else:
+        _compile(call.q.dtype)
+        seconds = {"fused": seconds_a_call(fused)}
+    return {name: latest[name] for name in RESULTS if latest[name] is not None}, latest["kept"], seconds
 
 
 def _compile(dtype: np.dtype) -> None:
@@ -125,6 +128,7 @@ def _visible_scores(problem: Problem) -> int:
         q=problem.q[..., rows, :1],
         bias=None,
         alibi=None,
+        sinks=None,
         mask=None if problem.mask is None else problem.mask.take(rows, axis=-2, mode="clip"),
         query_ids=None if problem.query_ids is None else problem.query_ids[..., rows],
         offsets=rows - np.arange(len(rows)),
@@ -132,13 +136,13 @@ def _visible_scores(problem: Problem) -> int:
     return round(np.count_nonzero(write_out(sample, np.float32).visible) * queries / max(len(rows), 1))
 
 
+@np.errstate(over="ignore")
 def _checked(call: AttentionFile, results: dict[str, NDArray]) -> dict[str, Any]:
     expected = expected_results(call.q, call.k, call.v, call.dout, **call.options)
-    with np.errstate(over="ignore"):
-        if not all(np.isfinite(expected[name].value.astype(result.dtype)).all() for name, result in results.items()):
-            return _unchecked("the right results are not finite, so the inputs hold NaN, infinity or huge values")
     errors = {}
     for name, result in results.items():
+        if not (np.isfinite(expected[name].value.astype(result.dtype)).all() and np.isfinite(expected[name].allowance)):
+            return _unchecked("the reference is not finite, so the inputs hold NaN, infinity or huge values")
         error = expected[name].error(result)
         errors[name] = {"error": error if math.isfinite(error) else None, "allowed": expected[name].allowance}
     return {"agrees": all(expected[name].accepts(result) for name, result in results.items()), "errors": errors}
