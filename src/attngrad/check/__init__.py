@@ -4,9 +4,9 @@ from attngrad.check.attention import check_attention
 from attngrad.check.differences import numeric_gradient
 from attngrad.check.dumps import check_results
 from attngrad.check.gradients import check_gradients
+from attngrad.check.layer import check_layer
 from attngrad.check.mistakes import MISTAKES, Mistake, right_gradients
 from attngrad.check.report import Diagnosis, Failure, Finding, HardCase, Report
-from attngrad.check.results import check_layer
 
 __all__ = [
     "MISTAKES",

@@ -7,11 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attngrad.check.cases import BIAS_GRADIENT, POSITIONAL, STRIDES, Case
-from attngrad.check.diagnosis import norm
+from attngrad.check.comparison import judge
 from attngrad.check.kernel import DIFFERENTIABLE, Kernel
 from attngrad.check.mistakes import MISTAKES
+from attngrad.check.numerics import norm
+from attngrad.check.oracle import OUTPUTS, exact_steps, expectations, explain
 from attngrad.check.report import Diagnosis, Finding
-from attngrad.check.results import OUTPUTS, exact_steps, expectations, explain, judge
 
 CLOSE_CALL = 3  # a failure by less than this factor must repeat on other inputs
 
@@ -32,12 +33,10 @@ class Attempt(NamedTuple):
         if not needs.isdisjoint(STRIDES):
             return [MISTAKES["strides-ignored"].found_in(*self.wrong)]
         if "out" not in self.wrong:
-            gradients = {
-                name: x for name in self.wrong if name not in OUTPUTS and (x := self.results[name]) is not None
-            }
-            if found := explain(
-                gradients, self.arguments["dout"].astype(np.float64), exact_steps(self.arguments, self.keep)
-            ):
+            results = {name: self.results[name] for name in self.wrong if name not in OUTPUTS}
+            gradients = {name: result for name, result in results.items() if result is not None}
+            dout = self.arguments["dout"].astype(np.float64)
+            if found := explain(gradients, dout, exact_steps(self.arguments, self.keep)):
                 return found
             if "dropout" in needs and "v" in gradients:
                 return [MISTAKES["dropout-pattern"].found_in(*gradients)]
@@ -55,9 +54,8 @@ def is_causal(arguments: dict[str, Any], out: NDArray | None) -> bool:
 def attempt(kernel: Kernel, case: Case, seed: int, leeway: float) -> Attempt:
     """Rounding is random, so a correct function may miss the allowance narrowly on one input."""
     first = _once(kernel, case, seed, leeway)
-    if first.wrong and all(
-        first.findings[name].error < CLOSE_CALL * first.findings[name].tolerance for name in first.wrong
-    ):
+    failures = [first.findings[name] for name in first.wrong]
+    if failures and all(failure.error < CLOSE_CALL * failure.tolerance for failure in failures):
         for other_seed in range(seed + 1, seed + 4):
             if not (again := _once(kernel, case, other_seed, leeway)).wrong:
                 return again

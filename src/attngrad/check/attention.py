@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from attngrad.arguments import FLOAT_DTYPES, flag
-from attngrad.check.cases import FEATURES, OPTIONS
+from attngrad.check.cases import FEATURES, OPTIONS_AND_OFFSET
 from attngrad.check.hard_cases import HardCases
 from attngrad.check.kernel import Kernel
 from attngrad.check.libraries import Jax, NumPy, Torch
@@ -15,6 +15,7 @@ from attngrad.check.sweep import Limits, Sweep
 
 MAX_MULTIPLE, MAX_HEAD_SIZE = 1024, 4096
 HARD_CASES = "hard cases"
+_SKIPPABLE = (*OPTIONS_AND_OFFSET, *FEATURES, HARD_CASES)
 _DEFAULT_DTYPES = {"numpy": ("float32", "float64"), "torch": FLOAT_DTYPES, "jax": ("float32", "bfloat16")}
 
 
@@ -59,22 +60,7 @@ def check_attention(
         raise ValueError(f"device is for PyTorch functions, but library is {library!r}")
     if library == "numpy" and backward is None:
         raise TypeError("a NumPy function needs its backward(dout, q, k, v, ...) too")
-    skipped = frozenset(_several(skip))
-    if unknown := skipped - {*OPTIONS, "q_offset", *FEATURES, HARD_CASES}:
-        raise ValueError(
-            f"skip has {sorted(unknown)}; expected some of {', '.join((*OPTIONS, 'q_offset', *FEATURES, HARD_CASES))}"
-        )
-    limits = Limits(
-        tuple(map(_dtype, _several(_DEFAULT_DTYPES[library] if dtypes is None else dtypes))),
-        dtypes is not None,
-        None
-        if head_sizes is None
-        else tuple(_count("head_sizes", size, MAX_HEAD_SIZE) for size in _several(head_sizes)),
-        _count("length_multiple", length_multiple, MAX_MULTIPLE),
-        skipped,
-    )
-    if not limits.dtypes or limits.head_sizes == ():
-        raise ValueError("dtypes and head_sizes cannot be empty; None tries the usual ones")
+    limits = _limits(library, dtypes, head_sizes, length_multiple, skip)
 
     arrays = Torch(device or "cpu") if library == "torch" else Jax() if library == "jax" else NumPy()
     kernel = Kernel(forward, backward, arrays, checked_layout(layout), names or {})
@@ -82,10 +68,22 @@ def check_attention(
     hard = HardCases(kernel, sweep.options, length_multiple, any_size=head_sizes is None)
     for base in sweep.bases():
         sweep.run(base)
-        if HARD_CASES not in skipped:
+        if HARD_CASES not in limits.skip:
             hard.run(base)
-    not_tried = sweep.not_tried() + ([] if HARD_CASES in skipped else hard.not_tried())
+    not_tried = sweep.not_tried() + ([] if HARD_CASES in limits.skip else hard.not_tried())
     return Report(sweep.findings(), sweep.diagnoses(), sweep.failures, hard.results(), not_tried, kernel.calls, strict)
+
+
+def _limits(library: str, dtypes: Any, head_sizes: Any, multiple: Any, skip: Any) -> Limits:
+    skipped = frozenset(_several(skip))
+    if unknown := skipped.difference(_SKIPPABLE):
+        raise ValueError(f"skip has {sorted(unknown)}; expected some of {', '.join(_SKIPPABLE)}")
+    tried = tuple(map(_dtype, _several(_DEFAULT_DTYPES[library] if dtypes is None else dtypes)))
+    if head_sizes is not None:
+        head_sizes = tuple(_count("head_sizes", size, MAX_HEAD_SIZE) for size in _several(head_sizes))
+    if not tried or head_sizes == ():
+        raise ValueError("dtypes and head_sizes cannot be empty; None tries the usual ones")
+    return Limits(tried, dtypes is not None, head_sizes, _count("length_multiple", multiple, MAX_MULTIPLE), skipped)
 
 
 def _several(value: Any) -> list[Any]:

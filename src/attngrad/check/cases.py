@@ -21,6 +21,7 @@ OPTIONS = (
     "dropout",
     "return_lse",
 )
+OPTIONS_AND_OFFSET = (*OPTIONS, "q_offset")  # that one is never tried alone
 POSITIONAL = ("causal", "window", "alibi")  # the options that depend on where the queries stand
 STRIDES = ("swapped axes", "sliced rows", "strided columns", "broadcast dout")
 BIAS_GRADIENT = "bias gradient"  # some functions take another path for it, or have none
@@ -87,12 +88,8 @@ class Case:
     def __str__(self) -> str:
         shapes = (f"{name} {tuple(self.shapes[name]['bhld'.index(axis)] for axis in self.layout)}" for name in "qkv")
         options = self._options(np.random.default_rng(0))
-        traits = (
-            f"{name}={options[name]}"
-            if isinstance(options.get(name), float | int | tuple) and name != "segments"
-            else name
-            for name in sorted(self.traits)
-        )
+        plain = {name for name, value in options.items() if isinstance(value, float | int) or name == "window"}
+        traits = (f"{name}={options[name]}" if name in plain else name for name in sorted(self.traits))
         return ", ".join((self.dtype.name, *shapes, *traits))
 
     def build(self, seed: int) -> dict[str, Any]:
@@ -217,16 +214,10 @@ def reductions(case: Case, sizes: tuple[int, ...], multiple: int) -> Iterator[Ca
     )
     yield from (case.of_length(length) for length in lengths if length < max(case.queries, case.keys))
     if case.queries != case.keys:
-        yield from (
-            case.of_length(length, case.keys)
-            for length in lengths
-            if length < case.queries and (length < case.keys) == (case.queries < case.keys)
-        )
-        yield from (
-            case.of_length(case.queries, length)
-            for length in lengths
-            if length < case.keys and (case.queries < length) == (case.queries < case.keys)
-        )
+        fewer_queries = [case.of_length(length, case.keys) for length in lengths if length < case.queries]
+        fewer_keys = [case.of_length(case.queries, length) for length in lengths if length < case.keys]
+        is_wide = case.queries < case.keys
+        yield from (smaller for smaller in fewer_queries + fewer_keys if (smaller.queries < smaller.keys) == is_wide)
     yield from (
         replace(case, size=size, value_size=size) for size in sorted(sizes) if size < max(case.size, case.value_size)
     )

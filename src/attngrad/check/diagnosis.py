@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attngrad.check.mistakes import MISTAKES, Mistake
+from attngrad.check.numerics import norm
 from attngrad.check.report import Diagnosis
 from attngrad.reference import ForwardSteps, MultiHeadForwardSteps
 
@@ -24,13 +25,12 @@ class Evidence(NamedTuple):
     values: NDArray  # flat
     measure: Callable[[NDArray], NDArray] = np.ravel  # what those values would be for a given gradient
 
+    @staticmethod
+    def of(gradient: NDArray) -> "Evidence":
+        return Evidence(gradient.shape, gradient.ravel())
+
     def misfit(self, gradient: NDArray) -> float:
         return norm(self.measure(gradient) - self.values) if gradient.shape == self.shape else np.inf
-
-
-def norm(x: NDArray) -> float:
-    length = float(np.linalg.norm(np.ravel(x)))
-    return length if 1e-140 < length < 1e140 else float(np.hypot.reduce(np.ravel(x)))  # slow, but no square overflows
 
 
 def faulty_gradients(dout: NDArray, steps: ForwardSteps | MultiHeadForwardSteps) -> Candidates:
@@ -45,16 +45,7 @@ def diagnose(
 ) -> list[Diagnosis]:
     """Diagnoses for the wrong gradients, each of which keeps the dtype that it came in."""
     given = {name: gradient.astype(np.float64) for name, gradient in wrong.items()}
-    matches: dict[str, dict[str, float]] = {name: {} for name in given}
-    errors = {name: min(truth[name].misfit(gradient), np.inf) for name, gradient in given.items()}
-    for mistake, gradients in candidates:
-        for name in given.keys() & gradients.keys():
-            if gradients[name].shape == given[name].shape:
-                whole = errors[name] if np.isfinite(errors[name]) else norm(given[name])
-                left = norm(given[name] - gradients[name]) / whole if whole else np.inf
-                if left < matches[name].get(mistake.name, UNEXPLAINED):
-                    matches[name][mistake.name] = left
-
+    matches = _matches(given, truth, candidates)
     found, reach = [], Counter(mistake for fits in matches.values() for mistake in fits)
     for name, gradient in given.items():
         if matches[name]:  # of mistakes that fit about as well, the first that explains the most gradients
@@ -74,6 +65,22 @@ def merged(diagnoses: Iterable[Diagnosis]) -> list[Diagnosis]:
     return [replace(diagnosis, inputs=tuple(names)) for diagnosis, names in inputs.items()]
 
 
+def _matches(
+    given: Mapping[str, NDArray], truth: Mapping[str, Evidence], candidates: Candidates
+) -> dict[str, dict[str, float]]:
+    """By gradient and by each mistake that explains it, the share of its error that is left over."""
+    matches: dict[str, dict[str, float]] = {name: {} for name in given}
+    misfits = {name: truth[name].misfit(gradient) for name, gradient in given.items()}
+    errors = {name: misfit if np.isfinite(misfit) else norm(given[name]) for name, misfit in misfits.items()}
+    for mistake, gradients in candidates:
+        for name in given.keys() & gradients.keys():
+            if errors[name] and gradients[name].shape == given[name].shape:
+                left = norm(given[name] - gradients[name]) / errors[name]
+                if left < matches[name].get(mistake.name, UNEXPLAINED):
+                    matches[name][mistake.name] = left
+    return matches
+
+
 def _general(name: str, gradient: NDArray, dtype: np.dtype, truth: Mapping[str, Evidence]) -> Iterator[Diagnosis]:
     """Mistakes that show without knowing what the function computes, the likeliest first."""
     evidence = truth[name]
@@ -81,9 +88,8 @@ def _general(name: str, gradient: NDArray, dtype: np.dtype, truth: Mapping[str, 
     def fits(candidate: NDArray, other: Evidence = evidence) -> bool:
         return other.misfit(candidate) < UNEXPLAINED * min(norm(other.values), evidence.misfit(gradient))
 
-    if gradient.ndim > len(evidence.shape) and fits(
-        gradient.sum(axis=tuple(range(gradient.ndim - len(evidence.shape))))
-    ):
+    extra_axes = tuple(range(gradient.ndim - len(evidence.shape)))
+    if extra_axes and fits(gradient.sum(axis=extra_axes)):
         yield MISTAKES["batch-not-summed"].found_in(name)
     if gradient.size > 2 and any(fits(gradient, other) for key, other in truth.items() if key != name):
         yield MISTAKES["gradients-swapped"].found_in(name)
@@ -112,22 +118,17 @@ def _general(name: str, gradient: NDArray, dtype: np.dtype, truth: Mapping[str, 
 
 def _is_half_rounding(gradient: NDArray, evidence: Evidence) -> bool:
     size = evidence.misfit(gradient) / norm(evidence.values)
-    if any(
-        np.array_equal(gradient.astype(half).astype(np.float64), gradient) for half in (np.float16, ml_dtypes.bfloat16)
-    ):
+    halves = (gradient.astype(half).astype(np.float64) for half in (np.float16, ml_dtypes.bfloat16))
+    if any(np.array_equal(half, gradient) for half in halves):
         return size < 0.2 and np.unique(gradient).size > 4
-    return (
-        1e-4 < size < 0.02
-        and evidence.measure is np.ravel
-        and is_noise(gradient.ravel() - evidence.values, evidence.shape)
-    )
+    has_entries = evidence.measure is np.ravel
+    return 1e-4 < size < 0.02 and has_entries and _is_noise(gradient.ravel() - evidence.values, evidence.shape)
 
 
-def is_noise(errors: NDArray, shape: tuple[int, ...]) -> bool:
+def _is_noise(errors: NDArray, shape: tuple[int, ...]) -> bool:
     """Whether errors look like rounding: they touch most entries, and follow no few patterns along the rows."""
     table = errors.reshape(-1, shape[-1]) if shape else errors[None]
     if min(table.shape) < 3 or not np.isfinite(table).all():
         return False
-    return bool(
-        np.median(np.abs(table)) > 0.1 * norm(table) / table.size**0.5 and np.linalg.norm(table, 2) < 0.9 * norm(table)
-    )
+    is_widespread = np.median(np.abs(table)) > 0.1 * norm(table) / table.size**0.5
+    return bool(is_widespread and np.linalg.norm(table, 2) < 0.9 * norm(table))

@@ -12,14 +12,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from attngrad.check.diagnosis import norm
 from attngrad.check.libraries import fetch, library_of
 from attngrad.check.nested import leaves
-from attngrad.check.subject import RESULT, Subject, epsilon, is_ordinary
-
-
-def rms(x: NDArray | Sequence[float]) -> float:
-    return norm(np.asarray(x)) / math.sqrt(max(np.size(x), 1))
+from attngrad.check.numerics import epsilon, norm, rms
+from attngrad.check.subject import RESULT, Subject, is_ordinary
 
 
 def signed(rng: np.random.Generator, shape: tuple[int, ...]) -> NDArray:

@@ -10,10 +10,11 @@ from numpy.typing import NDArray
 
 from attngrad import dropout
 from attngrad.arguments import NUMPY, Options, check_like, prepare
-from attngrad.check.diagnosis import Evidence, diagnose, norm
+from attngrad.check.comparison import judge
+from attngrad.check.diagnosis import Evidence, diagnose
+from attngrad.check.numerics import epsilon, norm
+from attngrad.check.oracle import OUTPUTS, exact_steps, expectations, explain
 from attngrad.check.report import Finding, Report
-from attngrad.check.results import OUTPUTS, exact_steps, expectations, explain, judge
-from attngrad.check.subject import epsilon
 from attngrad.problem import Problem
 from attngrad.reference.accuracy import Expected
 
@@ -58,7 +59,7 @@ def check_results(
     if small:
         diagnoses = explain(suspects, dout.astype(np.float64), exact_steps(arguments))
     else:
-        truth = {name: Evidence(x.value.shape, x.value.ravel()) for name, x in expected.items() if name not in OUTPUTS}
+        truth = {name: Evidence.of(x.value) for name, x in expected.items() if name not in OUTPUTS}
         diagnoses = diagnose(suspects, truth)
         not_tried += [f"most diagnoses: they need a call of at most {SCORES_AT_ONCE:,} scores"] if suspects else []
     for name in (name for found in diagnoses for name in found.inputs if findings[name].note == _TOO_WIDE):

@@ -8,12 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attngrad.arguments import flag, type_name
+from attngrad.check.comparison import bounding_region, entry_errors, misshapen, not_finite
 from attngrad.check.diagnosis import Evidence, diagnose, merged
-from attngrad.check.differences import Differences, Point, rms, signed
+from attngrad.check.differences import Differences, Point, signed
 from attngrad.check.nested import leaves, replaced
+from attngrad.check.numerics import rms
 from attngrad.check.recognise import recognise
 from attngrad.check.report import Diagnosis, Finding, Report
-from attngrad.check.results import bounding_region, entry_errors, misshapen, not_finite
 from attngrad.check.subject import Subject
 from attngrad.check.trials import Outcome, Trial
 
@@ -141,7 +142,7 @@ class _Check:
             return diagnose(wrong, evidence)
         for name in known.right.keys() & evidence.keys():
             right, finding = known.right[name], findings[name]
-            evidence[name] = Evidence(right.shape, right.ravel())
+            evidence[name] = Evidence.of(right)
             if name in wrong and finding.errors is None and finding.region is None:
                 noise = finding.tolerance * rms(right)
                 entries = entry_errors(wrong[name].astype(np.float64), right, noise)

@@ -1,6 +1,7 @@
 """Inputs that real attention kernels have got wrong. Each is judged on the values that it was made to test."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -11,8 +12,8 @@ from attngrad.check.cases import DROPOUT, POSITIONAL, Case, laid_out, rounded_up
 from attngrad.check.kernel import Kernel, KernelError
 from attngrad.check.libraries import Torch
 from attngrad.check.mistakes import right_gradients
+from attngrad.check.oracle import exact_steps
 from attngrad.check.report import HardCase
-from attngrad.check.results import exact_steps
 
 UNTRIED = "hard case 'offsets past 2³¹': it needs tensors of several GB"
 
@@ -117,15 +118,16 @@ class HardCases:
         return ""
 
     def _call(self, hard: Hard, arguments: dict[str, Any]) -> dict[str, NDArray | None]:
+        """An option that the function lacks is put in the form of one that it has, where that says the same."""
         arguments = dict(arguments)
-        if "key_mask" in arguments and "key_mask" not in self.options:  # the only way that it can be told of padding
+        if "key_mask" in arguments and "key_mask" not in self.options:
             scores = (*arguments["q"].shape[:-1], arguments["k"].shape[-2])
             arguments["mask"] = np.broadcast_to(arguments.pop("key_mask"), scores).copy()
         if "window" in arguments and "window" not in self.options:
             length = arguments["q"].shape[-2]
             band = np.tri(length, dtype=bool) & ~np.tri(length, k=-arguments.pop("window")[0] - 1, dtype=bool)
             arguments["mask"] = band[None, None]
-        if "mask" in arguments and "mask" not in self.options and "key_mask" in self.options and "mask" in hard.options:
+        if "mask" in hard.options and "mask" not in self.options and "key_mask" in self.options:
             arguments["key_mask"] = arguments.pop("mask")[:, 0, 0]
         if self.kernel.always_causal:
             arguments.pop("causal", None)
@@ -167,13 +169,8 @@ class HardCases:
         self._need("dropout")
         arguments = base.of_length(rounded_up(64, self.multiple)).build(0) | {"dropout": DROPOUT}
         plain = self.kernel.run(arguments).get("v")
-        again = (
-            self.kernel.wrapped(
-                lambda forward, *qkv, **options: checkpoint(forward, *qkv, use_reentrant=False, **options)
-            )
-            .run(arguments)
-            .get("v")
-        )
+        checkpointed = self.kernel.wrapped(partial(checkpoint, use_reentrant=False))
+        again = checkpointed.run(arguments).get("v")
         if plain is None or again is None or plain.shape != again.shape:
             return "dv is missing or has the wrong shape"
         same = np.allclose(plain.astype(np.float64), again.astype(np.float64), rtol=0.05, atol=0.02, equal_nan=True)

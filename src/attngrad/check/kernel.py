@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from attngrad.check.cases import OPTIONS
+from attngrad.check.cases import OPTIONS_AND_OFFSET
 from attngrad.check.libraries import NumPy, duplicate, fetch, named_gradients
 from attngrad.check.signatures import ALIASES, parameters, with_keywords
 
 DIFFERENTIABLE = ("q", "k", "v", "bias", "sinks")
-PARAMETERS = (*OPTIONS, "q_offset", "seed", "enable_gqa")
+PARAMETERS = (*OPTIONS_AND_OFFSET, "seed", "enable_gqa")
 _SAVED = ("out", "lse")  # a backward function may ask for these
 _SEED = 1234
 
@@ -25,6 +25,13 @@ class KernelError(Exception):
     def __init__(self, message: str, *, in_backward: bool = False, declined: bool = False) -> None:
         super().__init__(message)
         self.in_backward, self.declined = in_backward, declined
+
+    @staticmethod
+    def of(error: Exception, in_backward: bool) -> "KernelError":
+        message = f"{'backward' if in_backward else 'forward'} raised {type(error).__name__}"
+        if reason := " ".join(str(error).split())[:200]:
+            message += f": {reason}"
+        return KernelError(message, in_backward=in_backward, declined=isinstance(error, NotImplementedError))
 
 
 class Kernel:
@@ -42,20 +49,12 @@ class Kernel:
         self.defaults, self.open_ended = parameters("forward", self.forward, 3)
         self.names = self._match(names)  # from our name for an option to theirs
         self.unrecognised = [name for name in self.defaults if name not in self.names.values()]
-        self.in_backward, open_ended = parameters("backward", backward, 4) if backward else ({}, False)
+        self.backward_defaults, open_ended = parameters("backward", backward, 4) if backward else ({}, False)
         if open_ended:
-            self.in_backward = dict.fromkeys(self.names.values()) | self.in_backward
-        unmet = [name for name in self.in_backward if name not in (*self.names.values(), *_SAVED)]
-        for role, defaults, unknown in (
-            ("forward", self.defaults, self.unrecognised),
-            ("backward", self.in_backward, unmet),
-        ):
-            if needed := [name for name in unknown if defaults[name] is inspect.Parameter.empty]:
-                raise TypeError(
-                    f"{role} needs {', '.join(needed)}, which the checker does not recognise; give it a default, or "
-                    f"say which option it is, as in names={{'scale': {needed[0]!r}}}. "
-                    f"The options are {', '.join(PARAMETERS)}"
-                )
+            self.backward_defaults = dict.fromkeys(self.names.values()) | self.backward_defaults
+        unmet = [name for name in self.backward_defaults if name not in (*self.names.values(), *_SAVED)]
+        _check_optional("forward", self.unrecognised, self.defaults)
+        _check_optional("backward", unmet, self.backward_defaults)
         self.unrecognised += [name for name in unmet if name not in self.unrecognised]
 
     def run(
@@ -90,13 +89,7 @@ class Kernel:
                     name: None if found.get(name) is None else self._receive(name, found[name]) for name in wanted
                 }
         except Exception as error:
-            reason = " ".join(str(error).split())[:200]
-            message = (
-                f"{'backward' if in_backward else 'forward'} raised {type(error).__name__}{': ' * bool(reason)}{reason}"
-            )
-            raise KernelError(
-                message, in_backward=in_backward, declined=isinstance(error, NotImplementedError)
-            ) from error
+            raise KernelError.of(error, in_backward) from error
 
     def wrapped(self, wrapper: Callable[..., Any]) -> "Kernel":
         """The same kernel, called as `wrapper(forward, q, k, v, ...)`."""
@@ -152,7 +145,7 @@ class Kernel:
     def _call_backward(self, sent: Mapping[str, Any], returned: Sequence[Any]) -> dict[str, Any]:
         assert self.backward is not None
         keywords = self._keywords(sent) | dict(zip(_SAVED, returned, strict=False))
-        keywords = {name: value for name, value in keywords.items() if name in self.in_backward}
+        keywords = {name: value for name, value in keywords.items() if name in self.backward_defaults}
         result = self.backward(sent["dout"], sent["q"], sent["k"], sent["v"], **keywords)
         extras = [name for name in DIFFERENTIABLE[3:] if name in self.names]
         if type(result) in (tuple, list):  # dq, dk, dv, then those of all extras or only of those in use
@@ -189,3 +182,11 @@ class Kernel:
             return array
         ordered = array.transpose([theirs.index(axis) for axis in ours if axis in theirs])
         return ordered[tuple(slice(None) if axis in theirs else None for axis in ours)]
+
+
+def _check_optional(role: str, unrecognised: Sequence[str], defaults: Mapping[str, Any]) -> None:
+    if needed := [name for name in unrecognised if defaults[name] is inspect.Parameter.empty]:
+        raise TypeError(
+            f"{role} needs {', '.join(needed)}, which the checker does not recognise; give it a default, or "
+            f"say which option it is, as in names={{'scale': {needed[0]!r}}}. The options are {', '.join(PARAMETERS)}"
+        )

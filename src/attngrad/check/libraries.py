@@ -44,6 +44,8 @@ def overlaps_itself(array: NDArray) -> bool:
 
 
 class NumPy:
+    """Also the type of any library: the others override what they do differently."""
+
     def send(self, array: NDArray) -> Array:
         """The library's kind of array, which may take over this one's memory."""
         return array
@@ -165,4 +167,5 @@ def named_gradients(result: Any, names: Sequence[str]) -> dict[str, Any]:
         if len(result) < len(names):
             raise ValueError(f"backward returned {len(result)} of the gradients of {', '.join(names)}")
         return dict(zip(names, result, strict=False))
-    return {key[1:] if key not in names and key[0] == "d" and key[1:] in names else key: x for key, x in result.items()}
+    prefixed: dict[Any, str] = {f"d{name}": name for name in names if f"d{name}" not in names}
+    return {prefixed.get(key, key): gradient for key, gradient in result.items()}

@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 
 from attngrad import reference
 from attngrad.arguments import Options
-from attngrad.check.diagnosis import Candidates, faulty_gradients, norm
+from attngrad.check.diagnosis import Candidates, faulty_gradients
 from attngrad.check.faulty import SOFTMAX_RULES
 from attngrad.check.mistakes import MISTAKES, right_gradients
+from attngrad.check.numerics import epsilon, norm
 from attngrad.check.signatures import ALIASES
-from attngrad.check.subject import epsilon
 
 MAX_SCORES = 2**20  # diagnosis builds full tables, dozens of times
 
@@ -50,9 +50,8 @@ def recognise(inputs: Mapping[str, Any], floats: list[str], out: NDArray, dout: 
         return candidate.shape == out.shape and norm(candidate - out) < tolerance * norm(out)
 
     for name, axis in itertools.product(floats, range(out.ndim)):
-        if inputs[name].shape == out.shape and gives_out(
-            reference.softmax(inputs[name].swapaxes(axis, -1)).swapaxes(axis, -1)
-        ):
+        z = inputs[name]
+        if z.shape == out.shape and gives_out(reference.softmax(z.swapaxes(axis, -1)).swapaxes(axis, -1)):
             p, dp = out.swapaxes(axis, -1), dout.swapaxes(axis, -1)
             faults = [(MISTAKES[rule], {name: dz(p, dp).swapaxes(axis, -1)}) for rule, dz in SOFTMAX_RULES.items()]
             return Recognised({name: reference.softmax_backward(p, dp).swapaxes(axis, -1)}, faults)

@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, Literal
 
-import numpy as np
 from numpy.typing import NDArray
+
+from attngrad.check.heat_map import shaded
 
 Status = Literal["ok", "wrong", "undecided"]
 Region = tuple[tuple[int, int], ...]  # (start, stop) along each axis
 
-_SHADES = "·░▒▓█"
 _AXIS_NAMES = ("batch", "head", "row", "column")
 
 
@@ -54,22 +54,7 @@ class Finding:
         """The errors as shaded text. Leading axes are stacked as rows, and a cell shows the worst entry in it."""
         if self.errors is None or not self.errors.size:
             return f"{self.name}: no heat map, as its entries were not measured one by one (see every_entry)"
-        table = np.atleast_2d(self.errors)
-        table = table.reshape(-1, table.shape[-1])
-        table = np.where(np.isfinite(table), table, np.inf)
-        largest = table.max(where=np.isfinite(table), initial=0)
-        length = np.atleast_2d(self.errors).shape[-2]
-        tables = len(table) // length  # no cell holds parts of two
-        bands = np.arange(0, length, math.ceil(length / max(height // tables, 1)))
-        rows = (np.arange(0, tables, math.ceil(tables / height))[:, None] * length + bands).ravel()
-        columns = np.arange(0, table.shape[1], math.ceil(table.shape[1] / width))
-        cells = np.maximum.reduceat(np.maximum.reduceat(table, rows, axis=0), columns, axis=1)
-        levels = np.digitize(cells, largest * np.array([1e-3, 1e-2, 1e-1, 0.5]), right=True)
-        lines = [f"{self.name} {self.shape}: █ is an error near {largest:.1e}, · is under a thousandth of that"]
-        labels = [str([int(i) for i in np.unravel_index(row, self.shape[:-1] or (1,))]) for row in rows]
-        for label, row in zip(labels, levels, strict=True):
-            lines.append(f"{label:>{max(map(len, labels))}} {''.join(_SHADES[level] for level in row)}")
-        return "\n".join(lines)
+        return shaded(self.name, self.errors, height, width)
 
 
 @dataclass(frozen=True)
@@ -184,9 +169,9 @@ class Report:
             if finding.note:
                 notes.setdefault(finding.note, []).append(finding.name)
         places = "; ".join(finding.place for finding in self.findings.values() if finding.place)
-        return [_wrapped(f"Where: {places}")] * bool(places) + [
-            _wrapped(f"{', '.join(names)}: {note}") for note, names in notes.items()
-        ]
+        lines = [f"Where: {places}"] if places else []
+        lines += [f"{', '.join(names)}: {note}" for note, names in notes.items()]
+        return [_wrapped(line) for line in lines]
 
     def _table(self) -> list[str]:
         rows: list[tuple[str, ...]] = [("", "verdict", "error", "tolerance", "largest rel.", "largest abs.", "method")]

@@ -55,11 +55,8 @@ def parameters(role: str, function: Any, arrays: int) -> tuple[dict[str, Any], b
     open_ended = False
     for index, parameter in enumerate(listed):
         if parameter.kind is parameter.VAR_KEYWORD:
-            typed = (
-                typing.get_args(parameter.annotation)
-                if typing.get_origin(parameter.annotation) is typing.Unpack
-                else ()
-            )
+            is_unpacked = typing.get_origin(parameter.annotation) is typing.Unpack
+            typed = typing.get_args(parameter.annotation) if is_unpacked else ()
             defaults |= dict.fromkeys(typed[0].__annotations__ if typed else ())
             open_ended = not typed
         elif parameter.kind is parameter.KEYWORD_ONLY or (

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -15,11 +14,6 @@ from attngrad.check.nested import leaves, replaced
 from attngrad.problem import Array
 
 RESULT = "result"  # where the paths of outputs start
-
-
-def epsilon(*dtypes: np.dtype) -> float:
-    """That of the coarsest float dtype."""
-    return max(float(ml_dtypes.finfo(dtype if dtype.name in FLOAT_DTYPES else np.float64).eps) for dtype in dtypes)
 
 
 def is_ordinary(x: NDArray) -> NDArray[np.bool_]:

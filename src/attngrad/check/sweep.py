@@ -12,7 +12,7 @@ from attngrad.check.cases import (
     BIAS_GRADIENT,
     FEATURES,
     ODD_LENGTHS,
-    OPTIONS,
+    OPTIONS_AND_OFFSET,
     STRIDES,
     Case,
     plan,
@@ -42,7 +42,7 @@ class Limits(NamedTuple):
 class Sweep:
     def __init__(self, kernel: Kernel, limits: Limits, seed: int) -> None:
         self.kernel, self.limits, self.seed = kernel, limits, seed
-        self.options = [name for name in (*OPTIONS, "q_offset") if name in kernel.names and name not in limits.skip]
+        self.options = [name for name in OPTIONS_AND_OFFSET if name in kernel.names and name not in limits.skip]
         self.failures: list[Failure] = []
         self._causes: list[tuple[frozenset[str], tuple[str, ...]]] = []  # the features that each needs, and its victims
         self._diagnoses: list[Diagnosis] = []
@@ -74,10 +74,11 @@ class Sweep:
                     yield base
                     break
             else:
-                first_errors.append(errors[0])
-                self._gaps[dtype.name] = str(errors[0][1])
+                base, cause = errors[0]
+                first_errors.append((base, cause))
+                self._gaps[dtype.name] = str(cause)
                 if limits.dtypes_stated:
-                    self._crash = self._crash or "on {}, {}".format(*errors[0])
+                    self._crash = self._crash or f"on {base}, {cause}"
         if not self._dtypes:
             base, cause = first_errors[0]
             raise ValueError(
@@ -122,7 +123,7 @@ class Sweep:
         lines = [f"parameter {name}: not recognised, so left at its default" for name in kernel.unrecognised]
         if kernel.open_ended:
             lines.append("keywords that the signature does not name: list them in names")
-        if absent := [name for name in (*OPTIONS, "q_offset") if name not in kernel.names]:
+        if absent := [name for name in OPTIONS_AND_OFFSET if name not in kernel.names]:
             lines.append(f"{', '.join(absent)}: not in the signature")
         if kernel.always_causal:
             lines.append("attention without a causal mask: the function always applies one")
@@ -158,9 +159,8 @@ class Sweep:
         if first_dtype and causes - {ODD_LENGTHS}:
             self._refused.append(causes)
         if first_dtype or str(error) not in self._gaps.values():
-            self._gaps.setdefault(
-                " with ".join(sorted(causes)) + ("" if first_dtype else f" in {case.dtype}"), str(error)
-            )
+            what = " with ".join(sorted(causes)) + ("" if first_dtype else f" in {case.dtype}")
+            self._gaps.setdefault(what, str(error))
 
     def _tally(self, tried: Attempt, plain: bool) -> None:
         for name in tried.results.keys() - tried.findings.keys():

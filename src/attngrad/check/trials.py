@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from attngrad.check.diagnosis import Evidence, norm
-from attngrad.check.differences import Differences, Probe, rms, signed
+from attngrad.check.comparison import bounding_region, entry_errors
+from attngrad.check.diagnosis import Evidence
+from attngrad.check.differences import Differences, Probe, signed
+from attngrad.check.numerics import epsilon, norm, rms
 from attngrad.check.report import Finding, Region, Status
-from attngrad.check.results import bounding_region, entry_errors
 from attngrad.check.search import narrow
-from attngrad.check.subject import epsilon
 
 RESOLUTION = 0.02  # "ok" promises that an error of this share of the gradient would have been seen
 DIRECTIONS = 5
