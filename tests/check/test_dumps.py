@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from attngrad import reference
-from attngrad.check import check_results, dumps
+from attngrad.check import blocks, check_results, dumps
 
 rng = np.random.default_rng(0)
 Q, K, V, DOUT = (rng.normal(size=(2, *shape)).astype("f") for shape in ((6, 23, 5), (3, 31, 5), (3, 31, 4), (6, 23, 4)))
@@ -11,6 +11,7 @@ OPTIONS = [
     {"causal": True, "q_offset": 8, "bias": rng.normal(size=(23, 31)), "dropout": 0.2, "seed": 5},
     {"window": (9, 2), "q_offset": rng.integers(5, size=(2, 23)), "bias": rng.normal(size=(2, 1, 1, 31))},
     {"segments": (np.arange(23) // 9, np.arange(31) // 12), "mask": rng.random((23, 31)) < 0.7, "sinks": np.ones(6)},
+    {"alibi": rng.random(6), "sinks": rng.random(6), "q_offset": 3, "key_mask": rng.random((2, 31)) < 0.8},
 ]
 
 
@@ -21,7 +22,7 @@ def results(q=Q, **options):
     return {name: x for name, x in found.items() if x is not None}
 
 
-@pytest.mark.parametrize("scores_at_once", [2000, 2**21])
+@pytest.mark.parametrize("scores_at_once", [400, 700, 2000, 2**21])
 @pytest.mark.parametrize("options", OPTIONS)
 def test_whole_or_in_blocks(options, scores_at_once, monkeypatch):
     monkeypatch.setattr(dumps, "SCORES_AT_ONCE", scores_at_once)
@@ -30,6 +31,31 @@ def test_whole_or_in_blocks(options, scores_at_once, monkeypatch):
     found["dk"][1, 2, 7] = 0
     report = check_results(Q, K, V, DOUT, found, **options)
     assert (report.wrong, report.findings["k"].region) == (["k"], ((1, 2), (2, 3), (7, 8), (0, 5)))
+
+
+def test_blocks_of_a_plain_table(monkeypatch):
+    monkeypatch.setattr(dumps, "SCORES_AT_ONCE", 100)
+    q, k, v, dout = (x[0, 0] for x in (Q, K, V, DOUT))
+    options = OPTIONS[0] | {"sinks": np.ones(1), "key_mask": np.arange(31) < 29}
+    back = reference.attention_backward(dout, reference.attention_forward(q, k, v, **options))
+    found = {"dq": back.dQ, "dk": back.dK, "dbias": back.dbias, "dsinks": 2 * back.dsinks}
+    assert check_results(q, k, v, dout, found, **options).wrong == ["sinks"]
+
+
+def test_the_work_on_keys_grows_no_faster_than_the_batch(monkeypatch):
+    expectations, keys_read = blocks.expectations, []
+
+    def counted(arguments, keep):
+        keys_read[-1] += arguments["k"].size
+        return expectations(arguments, keep)
+
+    monkeypatch.setattr(dumps, "SCORES_AT_ONCE", 1024)
+    monkeypatch.setattr(blocks, "expectations", counted)
+    for batch in 2, 20:
+        keys_read.append(0)
+        x = np.ones((batch, 2, 32, 8))
+        assert check_results(x, x, x, x, {"out": x}).ok
+    assert keys_read[1] == 10 * keys_read[0]
 
 
 def test_a_wide_allowance_does_not_pass_a_large_error():

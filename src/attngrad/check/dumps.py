@@ -1,21 +1,20 @@
 """`check_results`: the results of one attention call, from a kernel in any language, against the reference."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
 
-from attngrad import dropout
 from attngrad.arguments import NUMPY, Options, check_like, prepare
+from attngrad.check.blocks import expectations_in_blocks
 from attngrad.check.comparison import judge
 from attngrad.check.diagnosis import Evidence, diagnose
 from attngrad.check.numerics import epsilon, norm
 from attngrad.check.oracle import OUTPUTS, exact_steps, expectations, explain
 from attngrad.check.report import Finding, Report
-from attngrad.problem import Problem
 from attngrad.reference.accuracy import Expected
 
 SCORES_AT_ONCE = 2**21  # the reference holds some twenty float64 tables of them
@@ -41,7 +40,7 @@ def check_results(
     given = {name.removeprefix("d"): results[name] for name in possible if name in results}
     arguments: dict[str, Any] = {"q": q, "k": k, "v": v, "dout": dout, **options}
     small = math.prod(q.shape[:-1]) * k.shape[-2] <= SCORES_AT_ONCE
-    expected = expectations(arguments) if small else _in_blocks(arguments, problem)
+    expected = expectations(arguments) if small else expectations_in_blocks(arguments, problem, SCORES_AT_ONCE)
     epsilons = {name: epsilon(q.dtype, result.dtype) for name, result in given.items()}
     for name, coarsest in epsilons.items():  # a result may have been saved in a narrower dtype than the inputs
         expected[name] = expected[name]._replace(allowance=expected[name].allowance * coarsest / epsilon(q.dtype))
@@ -78,47 +77,3 @@ def _reviewed(finding: Finding, expected: Expected, coarsest: float) -> Finding:
     if finding.status == "ok" and finding.error > max(4 * coarsest, 0.01) and not cancels:
         return replace(finding, status="undecided", note=_TOO_WIDE)
     return finding
-
-
-def _in_blocks(arguments: dict[str, Any], problem: Problem) -> dict[str, Expected]:
-    """The reference on a few queries at a time. A block gives its own rows of some results, and adds to the others."""
-    stacked: dict[str, list[Expected]] = {name: [] for name in ("out", "q", *["bias"] * _has_rows(problem.bias))}
-    summed: dict[str, Expected] = {}
-    for block in _blocks(arguments, problem):
-        for name, part in block.items():
-            if name in stacked:
-                stacked[name].append(part)
-            elif name != "lse":
-                total = summed.get(name, Expected(np.zeros(()), 0.0))
-                summed[name] = Expected(total.value + part.value, total.allowance + part.allowance)
-    return summed | {
-        name: Expected(np.concatenate([x.value for x in parts], axis=-2), math.hypot(*(x.allowance for x in parts)))
-        for name, parts in stacked.items()
-    }
-
-
-def _blocks(arguments: dict[str, Any], problem: Problem) -> Iterator[dict[str, Expected]]:
-    settings, (*leading, queries, _) = problem.settings, problem.q.shape
-    height = max(SCORES_AT_ONCE // (math.prod(leading) * problem.k.shape[-2]), 1)
-    for start in range(0, queries, height):
-        rows = slice(start, start + height)
-        block = arguments | {name: arguments[name][..., rows, :] for name in ("q", "dout")}
-        block |= {
-            name: np.asarray(block[name])[..., rows, :] for name in ("mask", "bias") if _has_rows(block.get(name))
-        }
-        block["q_offset"] = settings.q_offset + start
-        if problem.offsets is not None:
-            block["q_offset"] += np.broadcast_to(problem.offsets, (*leading[:-1], queries))[..., rows].astype(np.int64)
-        if problem.query_ids is not None:
-            block["segments"] = problem.query_ids[..., rows], problem.key_ids
-        keep = None
-        if settings.dropout:
-            kept = dropout.kept(
-                problem._replace(q=problem.q[..., rows, :], settings=settings._replace(query_start=start))
-            )
-            keep = kept.reshape(*block["q"].shape[:-1], -1) * dropout.keep_factor(settings.dropout)
-        yield expectations(block, keep)
-
-
-def _has_rows(table: Any) -> bool:
-    return table is not None and np.shape(table)[-2] > 1
