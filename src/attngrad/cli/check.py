@@ -16,7 +16,7 @@ from attngrad.check import Report, check_attention, check_gradients, check_resul
 from attngrad.check.attention import checked_layout
 from attngrad.cli import FINE, NEGATIVE_VERDICT
 from attngrad.cli.attention_file import ARRAY_OPTIONS, RESULTS, add_option_flags, flag_options, read_attention_file
-from attngrad.cli.display import print_json
+from attngrad.cli.display import flag_name, print_json
 from attngrad.files import ARRAY_SUFFIXES
 
 _FOR_FUNCTIONS = ("backward", "library", "device", "head_sizes", "length_multiple", "names", "skip", "strict")
@@ -154,7 +154,7 @@ def _given(arguments: argparse.Namespace, names: tuple[str, ...]) -> dict[str, A
 
 def _refuse(flags: dict[str, Any], target: str) -> None:
     if flags:
-        raise ValueError(f"{', '.join('--' + name.replace('_', '-') for name in flags)} cannot be used with {target}")
+        raise ValueError(f"{', '.join(map(flag_name, flags))} cannot be used with {target}")
 
 
 def _pair(text: str) -> tuple[str, str]:

@@ -24,5 +24,9 @@ def table(*headings: str, left_aligned: int = 1) -> Table:
     return result
 
 
+def flag_name(option: str) -> str:
+    return f"--{option.replace('_', '-')}"
+
+
 def print_json(figures: Any) -> None:
     print(json.dumps(figures, indent=2, allow_nan=False))

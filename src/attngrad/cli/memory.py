@@ -110,9 +110,10 @@ def _model(given: dict[str, Any]) -> Any:
 def _chart(ledger: memory.Ledger) -> list[memory.Ledger]:
     """Ledgers at doubling lengths around the plan's, as far as the model allows."""
     length, limit = ledger.plan.length, ledger.model.limit(ledger.plan, "length") or 0
-    lengths = [int(length * 2.0**doublings) for doublings in range(-4, 3)]
+    around = (int(length * 2.0**doublings) for doublings in range(-4, 3))
+    lengths = [candidate for candidate in around if min(length, 16) <= candidate <= limit]
     points = []
-    for candidate in [candidate for candidate in lengths if min(length, 16) <= candidate <= limit][-_CHART_POINTS:]:
+    for candidate in lengths[-_CHART_POINTS:]:
         try:
             points.append(ledger.changed(length=candidate))
         except ValueError:  # some models take only certain lengths

@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from attngrad import memory
-from attngrad.cli.display import console, table
+from attngrad.cli.display import console, flag_name, table
 from attngrad.memory import Entry, Ledger
 from attngrad.memory.capacity import CUDA_CONTEXT, SLACK_PERCENT
 from attngrad.units import format_bytes
@@ -161,9 +161,8 @@ def _remedies(remedies: Sequence[memory.Remedy]) -> Table:
 
 
 def _notes(ledger: Ledger) -> str:
-    lines = [f"Recomputation adds {ledger.extra_arithmetic:.1%} to the step's arithmetic."] * bool(
-        ledger.extra_arithmetic
-    )
+    extra = ledger.extra_arithmetic
+    lines = [f"Recomputation adds {extra:.1%} to the step's arithmetic."] if extra else []
     uncounted = ["the allocator's slack"]
     uncounted += ["the CUDA context"] if ledger.plan.target == "cuda" else []
     uncounted += ["communication buffers"] if ledger.plan.devices * ledger.plan.tensor_parallel > 1 else []
@@ -172,7 +171,7 @@ def _notes(ledger: Ledger) -> str:
 
 def _flags(options: dict[str, Any]) -> str:
     return " ".join(
-        f"--{name.replace('_', '-')}" + f" {value}" * (value is not True) for name, value in options.items()
+        flag_name(name) if value is True else f"{flag_name(name)} {value}" for name, value in options.items()
     )
 
 

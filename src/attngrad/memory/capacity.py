@@ -59,7 +59,7 @@ def largest(ledger: Ledger, option: Literal["batch", "length"], capacity: int | 
     capacity, limit = parse_capacity(capacity), ledger.model.limit(ledger.plan, option)
     if limit is None:
         return None
-    if ledger.weights + ledger.gradients + ledger.optimizer > capacity:
+    if ledger.state.total > capacity:
         return 0
     excess: dict[int, int] = {}  # bytes over the capacity, for each size tried
     spare = capacity - ledger.weights - ledger.optimizer

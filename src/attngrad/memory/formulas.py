@@ -2,16 +2,15 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 
 from attngrad.memory import gpt_tensors
+from attngrad.memory.gpt_sizes import GPTSizes
 from attngrad.memory.ledger import Entry, Ledger, totals, with_state
 from attngrad.memory.plan import LIMITS, PRECISIONS, Plan, whole_number
 from attngrad.memory.state import State, Weight, quantized_bytes, split, training_state
 
 MAX_PARAMETERS = 10**15
-SHAPE_LIMITS = {"layers": 10**5, "heads": 10**5, "width": 10**7, "vocab": 10**8}
-_OPTIONAL_LIMITS = {"kv_heads": 10**5, "hidden": 10**8, "positions": LIMITS["length"]}
 _ITEMSIZES = {"bool": 1, "bfloat16": 2, "float32": 4, "int64": 8}
 
 
@@ -46,30 +45,8 @@ class ParameterCount:
 
 
 @dataclass(frozen=True)
-class GPTShape:
+class GPTShape(GPTSizes):
     """A GPT as `attngrad.nn` builds it or, with `textbook=True`, as Korthikanti et al. count it."""
-
-    layers: int
-    heads: int
-    width: int
-    vocab: int = 50257
-    _: KW_ONLY
-    kv_heads: int | None = None
-    hidden: int | None = None  # of the feed-forward network; 4 · width by default
-    positions: int | None = None  # rows of the position table; the plan's length by default
-    bias: bool = False
-    tied: bool = True
-    dropout: bool = False
-    textbook: bool = False
-
-    def __post_init__(self) -> None:
-        for name, limit in (SHAPE_LIMITS | _OPTIONAL_LIMITS).items():
-            if name in SHAPE_LIMITS or getattr(self, name) is not None:
-                object.__setattr__(self, name, whole_number(name, getattr(self, name), limit))
-        if self.width % self.heads:
-            raise ValueError(f"width is {self.width}, which {self.heads} heads do not divide")
-        if self.heads % (self.kv_heads or 1):
-            raise ValueError(f"kv_heads is {self.kv_heads}, which does not divide {self.heads} heads")
 
     @property
     def description(self) -> str:
@@ -77,7 +54,7 @@ class GPTShape:
         return f"{'textbook ' * self.textbook}GPT ({sizes}{', dropout' * bool(self.dropout)})"
 
     def state(self, plan: Plan) -> State:
-        for count, name in (self.heads, "heads"), (self.kv_heads or self.heads, "key-value heads"):
+        for count, name in (self.heads, "heads"), (self.key_heads, "key-value heads"):
             if count % plan.tensor_parallel:
                 raise ValueError(f"{plan.tensor_parallel} tensor-parallel devices do not divide {count} {name}")
         if plan.length > self.limit(plan, "length"):
@@ -118,7 +95,7 @@ class GPTShape:
         # The first block stands apart from the rest, so that there are two for ZeRO to gather.
         for layer, copies in [("block", 1), ("later blocks", self.layers - 1)][: self.layers]:
             yield norm._replace(layer=layer, copies=2 * copies * norm.copies)
-            for name, (inputs, outputs) in gpt_tensors.matrices(self).items():
+            for name, (inputs, outputs) in self.matrices.items():
                 if self.bias:
                     yield Weight(layer, outputs, itemsize, trainable, copies=copies)
                 packed = quantized_bytes(outputs, inputs, plan.quantize) if plan.quantize else None
@@ -131,11 +108,11 @@ class GPTShape:
         tokens, itemsize = plan.batch * plan.length, _ITEMSIZES[PRECISIONS[plan.precision].activations]
         logits = min(plan.loss_chunk or tokens, tokens) * self.vocab * (2 if plan.loss_chunk else 1)
         tables = 2 * tokens * self.heads * plan.length if plan.attention == "plain" else 0
-        return split(itemsize * max(logits, 2 * tokens * (self.hidden or 4 * self.width), tables), plan.tensor_parallel)
+        return split(itemsize * max(logits, 2 * tokens * self.hidden_width, tables), plan.tensor_parallel)
 
     def _extra_arithmetic(self, plan: Plan) -> float:
         """The backward pass costs two forward passes, or one where weights are frozen."""
-        products = self.layers * sum(map(math.prod, gpt_tensors.matrices(self).values())) / self.width
+        products = self.layers * sum(map(math.prod, self.matrices.values())) / self.width
         attention = self.layers * 2 * plan.length
         again = (products + attention) * plan.recompute + self.vocab * bool(plan.loss_chunk)
         return again / ((2 if plan.lora_rank else 3) * (products + self.vocab) + 3 * attention)

@@ -1,12 +1,10 @@
 """Each tensor that a GPT keeps for its backward pass, with the rule that needs it."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
+from attngrad.memory.gpt_sizes import MATRICES, GPTSizes
 from attngrad.memory.plan import PRECISIONS, Plan
-
-if TYPE_CHECKING:
-    from attngrad.memory.formulas import GPTShape
 
 
 class Kept(NamedTuple):
@@ -18,16 +16,6 @@ class Kept(NamedTuple):
     dtype: str | None = None  # by default, that of the activations
 
 
-MATRICES = "Wq", "Wk", "Wv", "Wo", "W1", "W2"
-
-
-def matrices(gpt: "GPTShape") -> dict[str, tuple[int, int]]:
-    """A block's weight matrices, as (inputs, outputs)."""
-    width, shared, hidden = gpt.width, gpt.width // gpt.heads * (gpt.kv_heads or gpt.heads), gpt.hidden or 4 * gpt.width
-    shapes = (width, width), (width, shared), (width, shared), (width, width), (width, hidden), (hidden, width)
-    return dict(zip(MATRICES, shapes, strict=True))
-
-
 def adapted(plan: Plan) -> list[str]:
     """The matrices that train, directly or through an adapter."""
     for target in plan.lora_targets:
@@ -36,15 +24,15 @@ def adapted(plan: Plan) -> list[str]:
     return [name for name in MATRICES if name in plan.lora_targets or not plan.lora_targets]
 
 
-def embedding(gpt: "GPTShape", plan: Plan) -> Iterator[Kept]:
+def embedding(gpt: GPTSizes, plan: Plan) -> Iterator[Kept]:
     if not gpt.textbook:
         yield Kept("tokens", "embedding", (plan.batch, plan.length), "dE[token] += dX", None, "int64")
         yield Kept("positions", "embedding", (plan.batch, plan.length), "dP[position] += dX", None, "int64")
     yield from _dropout("embedding", gpt, plan)
 
 
-def block(gpt: "GPTShape", plan: Plan) -> Iterator[Kept]:
-    stream, hidden = (plan.batch, plan.length, gpt.width), (plan.batch, plan.length, gpt.hidden or 4 * gpt.width)
+def block(gpt: GPTSizes, plan: Plan) -> Iterator[Kept]:
+    stream, hidden = (plan.batch, plan.length, gpt.width), (plan.batch, plan.length, gpt.hidden_width)
     trained = set(adapted(plan))
     yield from _norm("first norm", gpt, plan)
     if trained & {"Wq", "Wk", "Wv"}:
@@ -59,7 +47,7 @@ def block(gpt: "GPTShape", plan: Plan) -> Iterator[Kept]:
         yield Kept("hidden layer after the activation", "feed-forward", hidden, "dW2 = Hᵀ dY", "tensor")
     yield from _dropout("feed-forward output", gpt, plan)
     if plan.precision == "autocast":
-        for name, matrix in matrices(gpt).items():
+        for name, matrix in gpt.matrices.items():
             yield Kept(f"{name}, rounded", "rounded weights", matrix, "dX = dY Wᵀ", "tensor")
     if plan.lora_rank:
         for name in adapted(plan):
@@ -67,12 +55,12 @@ def block(gpt: "GPTShape", plan: Plan) -> Iterator[Kept]:
             yield Kept(f"X A of {name}", "adapters", shape, "dB = (X A)ᵀ dY", None, "float32")
 
 
-def recomputed_block(gpt: "GPTShape", plan: Plan) -> Iterator[Kept]:
+def recomputed_block(gpt: GPTSizes, plan: Plan) -> Iterator[Kept]:
     shape = (plan.batch, plan.length, gpt.width)
     yield Kept("input", "layer inputs", shape, "the forward pass, run again", "sequence", _stream_dtype(plan))
 
 
-def output(gpt: "GPTShape", plan: Plan) -> Iterator[Kept]:
+def output(gpt: GPTSizes, plan: Plan) -> Iterator[Kept]:
     tokens = (plan.batch, plan.length)
     yield from _norm("last norm", gpt, plan)
     yield Kept("last norm's output", "loss", (*tokens, gpt.width), "dE = dlogitsᵀ X", "sequence")
@@ -85,10 +73,10 @@ def output(gpt: "GPTShape", plan: Plan) -> Iterator[Kept]:
         yield Kept("targets", "loss", tokens, rule, None, "int64")
 
 
-def _attention(gpt: "GPTShape", plan: Plan) -> Iterator[Kept]:
+def _attention(gpt: GPTSizes, plan: Plan) -> Iterator[Kept]:
     rows = (plan.batch, gpt.heads, plan.length)
-    heads, table = (*rows, gpt.width // gpt.heads), (*rows, plan.length)
-    shared = (plan.batch, gpt.kv_heads or gpt.heads, *heads[2:])
+    heads, table = (*rows, gpt.head_size), (*rows, plan.length)
+    shared = (plan.batch, gpt.key_heads, *heads[2:])
     yield Kept("Q", "attention", heads, "dK = dSᵀ Q", "tensor")
     yield Kept("K", "attention", shared, "dQ = dS K", "tensor")
     yield Kept("V", "attention", shared, "dA = dO Vᵀ", "tensor")
@@ -105,12 +93,12 @@ def _attention(gpt: "GPTShape", plan: Plan) -> Iterator[Kept]:
         yield Kept("row statistics", "attention", (*rows, 1 + ours), "A = exp(S − max) / sum", "tensor", "float32")
 
 
-def _norm(name: str, gpt: "GPTShape", plan: Plan) -> Iterator[Kept]:
+def _norm(name: str, gpt: GPTSizes, plan: Plan) -> Iterator[Kept]:
     tokens, rule = (plan.batch, plan.length), "dX = (g − mean(g) − X̂ mean(g ⊙ X̂)) / σ"
     yield Kept(f"{name}'s input", "norm", (*tokens, gpt.width), rule, "sequence", _stream_dtype(plan))
 
 
-def _dropout(name: str, gpt: "GPTShape", plan: Plan) -> Iterator[Kept]:
+def _dropout(name: str, gpt: GPTSizes, plan: Plan) -> Iterator[Kept]:
     if gpt.dropout and gpt.textbook:  # attngrad.nn draws each pattern again from its seed
         shape = (plan.batch, plan.length, gpt.width)
         yield Kept(f"dropout mask of the {name}", "dropout", shape, "dX = dY ⊙ mask", "sequence", "bool")

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple, Protocol
 
 from attngrad.memory.plan import Plan
@@ -48,7 +48,7 @@ class Ledger:
     at_peak: dict[str, int]  # what is alive at the peak, by kind
     peak_phase: str = "backward pass"
     extra_arithmetic: float = 0.0  # what recomputation adds to the step's matrix products, as a fraction
-    notes: tuple[str, ...] = field(default=())
+    notes: tuple[str, ...] = ()
 
     @property
     def parameters(self) -> int:

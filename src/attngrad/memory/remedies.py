@@ -38,9 +38,13 @@ def remedies(ledger: Ledger, capacity: int | float | str) -> list[Remedy]:
                 found.append(chosen)
             if "lora_rank" in change.options:  # so there is no need to quantize as well
                 break
-    order = [change.cost for change in mild + drastic]
-    ranked = {tuple(sorted((order.index(one.cost) for one in chosen), reverse=True)): chosen for chosen in found}
-    return [search.remedy(ranked[rank]) for rank in sorted(ranked)]
+    costs = [change.cost for change in mild + drastic]
+
+    def dearest_first(changes: list[Change]) -> tuple[int, ...]:
+        return tuple(sorted((costs.index(change.cost) for change in changes), reverse=True))
+
+    distinct = {dearest_first(changes): changes for changes in found}
+    return [search.remedy(distinct[rank]) for rank in sorted(distinct)]
 
 
 def _mild_changes(plan: Plan) -> Iterator[Change]:
@@ -93,8 +97,7 @@ class _Search:
     def fits(self, changes: Sequence[Change]) -> bool:
         try:
             plan = replace(self.ledger.plan, **_merged(changes))
-            state = self.ledger.model.state(plan)
-            if state.weights + state.gradients + state.optimizer > self.capacity:  # known without a trace
+            if self.ledger.model.state(plan).total > self.capacity:  # known without a trace
                 return False
             return fit(self.ledger.model.ledger(plan), self.capacity).fits
         except ValueError:

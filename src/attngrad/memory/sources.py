@@ -11,6 +11,8 @@ from attngrad.memory.formulas import GPTShape, ParameterCount
 from attngrad.memory.ledger import Ledger
 from attngrad.memory.plan import Plan
 
+_GPT_CONFIG_SIZES = "layers", "heads", "width", "vocab", "kv_heads", "hidden", "bias", "tied"
+
 
 def account(model: Any, *, inputs: Any = None, loss: Any = None, **options: Any) -> Ledger:
     """The ledger of one training step, under the options of `Plan`.
@@ -31,10 +33,7 @@ def account(model: Any, *, inputs: Any = None, loss: Any = None, **options: Any)
         options.setdefault("length", min(Plan.length, model.positions or Plan.length))
         return model.ledger(Plan(**options))
     if _is_instance(model, "attngrad.nn", "GPTConfig"):
-        sizes = {
-            name: getattr(model, name)
-            for name in ["layers", "heads", "width", "vocab", "kv_heads", "hidden", "bias", "tied"]
-        }
+        sizes = {name: getattr(model, name) for name in _GPT_CONFIG_SIZES}
         own = {"length": model.length, "attention": model.attention, "recompute": model.recompute}
         return GPTShape(**sizes, positions=model.length, dropout=model.dropout > 0).ledger(Plan(**own | options))
     if isinstance(model, numbers.Number):

@@ -36,6 +36,11 @@ class State(NamedTuple):
     optimizer: int
     gathered: int  # ZeRO stage 3 holds two layers whole: the running one and the next
 
+    @property
+    def total(self) -> int:
+        """The least that a step can need, whatever its batch."""
+        return self.weights + self.gradients + self.optimizer
+
 
 def training_state(weights: Sequence[Weight], plan: Plan) -> State:
     trained = [weight for weight in weights if weight.trainable]

@@ -56,7 +56,7 @@ def compute(form: Form) -> dict[str, Any]:
         recompute=recompute,
     )
     fit, longest = memory.fit(ledger, capacity), memory.largest(ledger, "length", capacity)
-    state = ledger.weights + ledger.gradients + ledger.optimizer
+    state = ledger.state.total
     layer = [entry for entry in ledger.entries if entry.layer == "blocks"]
     figures = {
         "parameters": f"{ledger.parameters:,}",

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from attngrad.memory.ledger import Entry
-from attngrad.memory.trace.phantom import Phantom, Recorder
+from attngrad.memory.trace.phantom import Phantom
+from attngrad.memory.trace.recorder import Recorder
 from attngrad.memory.trace.shapes import Layout
 
 _LAYER = re.compile(r"(.*?\.)??\d+(?=\.|$)")

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor, nn
@@ -33,6 +33,14 @@ class _Call:
     following: "_Call | None" = None  # the next layer, if that takes this one's output as it is
     output: Any = field(default=None, repr=False)  # for each of its results, the argument that stands for it
     output_block: int = -1
+
+
+class _Piece(NamedTuple):
+    """A stretch of the record to copy."""
+
+    place: int
+    order: int  # among those that go to the same place
+    source: range
 
 
 class Repeats:
@@ -67,7 +75,8 @@ class Repeats:
             return tuple(map(arguments.get, like[1].output)) if isinstance(like[1].output, list) else x
         result = run(*args, **kwargs)
         call.end = len(self._timeline.changes)
-        like += [call][: 2 - len(like)]
+        if len(like) < 2:
+            like.append(call)
         first, *rest = result if type(result) is tuple and result else [result]
         names = {id(value): name for name, value in arguments.items()} | {id(None): None}
         if isinstance(first, Phantom) and first.sketch == x.sketch and all(id(value) in names for value in rest):
@@ -77,9 +86,7 @@ class Repeats:
 
     def completed(self, record: Record) -> Record | None:
         """The record with the skipped layers put back, or None if their patterns do not add up."""
-        pieces: list[
-            tuple[int, int, range]
-        ] = []  # where each goes, its order among those that go there, and its source
+        pieces: list[_Piece] = []
         entries, forward_changes = list(record.entries), record.forward_changes
         for order, call in enumerate(self._calls):
             if (pattern := call.pattern) is None:
@@ -89,8 +96,8 @@ class Repeats:
                 return None
             if self._leaks(call) or self._leaks(pattern):
                 return None
-            pieces.append((call.start, order, range(pattern.start, after.start)))
-            pieces.append((call.backward_end, -order, range(after.backward_end, pattern.backward_end)))
+            pieces.append(_Piece(call.start, order, range(pattern.start, after.start)))
+            pieces.append(_Piece(call.backward_end, -order, range(after.backward_end, pattern.backward_end)))
             forward_changes += after.start - pattern.start
             entries += [
                 entry._replace(layer=call.path, name=call.path + entry.name.removeprefix(pattern.path))
@@ -99,12 +106,12 @@ class Repeats:
             ]
         if not pieces:
             return record
-        pieces.sort(key=lambda piece: piece[:2])
-        places = np.repeat([place for place, _, _ in pieces], [len(source) for _, _, source in pieces])
-        copied = np.concatenate([np.arange(source.start, source.stop) for _, _, source in pieces])
+        pieces.sort(key=lambda piece: (piece.place, piece.order))
+        places = np.repeat([piece.place for piece in pieces], [len(piece.source) for piece in pieces])
+        copied = np.concatenate([np.arange(piece.source.start, piece.source.stop) for piece in pieces])
         whole = record.taken(np.insert(np.arange(len(record.changes)), places, copied))
-        layers = {entry.layer: None for entry in record.entries}
-        whole = whole._replace(entries=_in_order(entries, list(layers), self._calls), forward_changes=forward_changes)
+        layers = list(dict.fromkeys(entry.layer for entry in record.entries))
+        whole = whole._replace(entries=_in_order(entries, layers, self._calls), forward_changes=forward_changes)
         kept, left = whole.alive(forward_changes), record.taken(copied).alive(len(copied))
         agrees = all(kept[kind] == nbytes for kind, nbytes in totals(entries, "kind").items())
         return whole if agrees and not any(nbytes for kind, nbytes in left.items() if kind != GRADIENT) else None

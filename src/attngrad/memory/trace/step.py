@@ -21,8 +21,9 @@ from attngrad.memory.state import State, Weight, training_state, update_temporar
 from attngrad.memory.trace.kept import Whereabouts, kept_entries, layer_of
 from attngrad.memory.trace.lora import add_adapters
 from attngrad.memory.trace.operators import cuda_workspace, operators_for
-from attngrad.memory.trace.phantom import Phantom, Recorder, Timeline
+from attngrad.memory.trace.phantom import Phantom, Timeline
 from attngrad.memory.trace.record import GRADIENT, TEMPORARY, Record
+from attngrad.memory.trace.recorder import Recorder
 from attngrad.memory.trace.repeats import Repeats
 from attngrad.memory.trace.shapes import Outcome
 
@@ -94,19 +95,7 @@ class TracedModel(ABC):
     @contextmanager
     def _recording(self, plan: Plan) -> Iterator[Recorder]:
         recorder = Recorder(self._outcomes, cuda_workspace if plan.target == "cuda" else lambda *_: 0)
-        with _ONE_AT_A_TIME, ExitStack() as stack:
-            if gc.isenabled():  # its timing would decide when a tensor in a cycle is freed
-                gc.disable()
-                stack.callback(gc.enable)
-            shape_errors = logging.getLogger("torch._subclasses.fake_tensor")  # it logs what it also raises
-            stack.callback(shape_errors.setLevel, shape_errors.level)
-            shape_errors.setLevel(logging.CRITICAL)
-            stack.enter_context(torch.random.fork_rng(devices=[]))
-            stack.enter_context(torch.inference_mode(False))
-            stack.enter_context(torch.enable_grad())
-            if "torch._dynamo" in sys.modules:  # a compiled module would have the recorder compiled with it
-                stack.enter_context(torch.compiler.set_stance("force_eager"))
-            stack.enter_context(operators_for(plan))
+        with _isolated(), operators_for(plan):
             try:
                 yield recorder
             except Exception as error:  # the model's own code can raise anything
@@ -166,6 +155,24 @@ class TracedModel(ABC):
             recorder.guessed_values,
         )
         return record if repeats is None else repeats.completed(record)
+
+
+@contextmanager
+def _isolated() -> Iterator[None]:
+    """Keeps the caller's settings out of a trace, and the trace's random draws out of the caller's."""
+    with _ONE_AT_A_TIME, ExitStack() as stack:
+        if gc.isenabled():  # its timing would decide when a tensor in a cycle is freed
+            gc.disable()
+            stack.callback(gc.enable)
+        shape_errors = logging.getLogger("torch._subclasses.fake_tensor")  # it logs what it also raises
+        stack.callback(shape_errors.setLevel, shape_errors.level)
+        shape_errors.setLevel(logging.CRITICAL)
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        if "torch._dynamo" in sys.modules:  # a compiled module would have the recorder compiled with it
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        yield
 
 
 def _weights_key(plan: Plan) -> tuple[Any, ...]:
