@@ -4,7 +4,7 @@ import huggingface_hub
 import pytest
 
 from attngrad.memory import account
-from attngrad.memory.configs import load_config, model_class
+from attngrad.memory.configs import load_config, make_config, model_class
 
 FIELDS = {
     "model_type": "mistral",
@@ -56,11 +56,29 @@ def test_a_folder_or_a_hub_name(tmp_path, monkeypatch):
         ({"text_config": {"hidden_size": 10**12}}, "hidden_size = 1000000000000"),
         ({"intermediate_size": 10**14}, "the limit is"),
         ({"hidden_size": "wide"}, "hidden_size"),
+        ({"num_labels": 10**9}, "num_labels = 1000000000"),
+        ({"model_type": "albert", "num_hidden_groups": 10**9}, "num_hidden_groups = 1000000000"),
+        ({"eos_token_id": 2**63}, "eos_token_id = 9223372036854775808"),
+        ({"architectures": "MistralModel"}, "architectures = 'MistralModel'; expected a list"),
+        ({"quantization_config": 4}, "quantization_config = 4; expected an object"),
+        ({"hidden_act": "sulu"}, r"KeyError: 'sulu'\n  in MistralMLP: .*config\.hidden_act"),
+        pytest.param(
+            '{"model_type": "llama", "config": ' * 900 + "{}" + "}" * 900, "nested too deeply|recursion", id="deep"
+        ),
     ],
 )
 def test_a_bad_config_is_refused_by_its_cause(tmp_path, text, message):
     with pytest.raises(ValueError, match=message):
         account(saved(tmp_path, text if isinstance(text, str) else json.dumps(FIELDS | text)))
+
+
+@pytest.mark.parametrize("value", [2.5, True, "x"])
+def test_a_stray_field_that_is_no_count_does_not_limit_the_length(value):
+    assert account(FIELDS | {"max_target_positions": value}).as_dict() == account(FIELDS).as_dict()
+
+
+def test_a_head_dim_of_zero_is_left_for_the_family_to_judge():
+    assert make_config({"model_type": "gpt2", "head_dim": 0}).head_dim == 0
 
 
 def test_code_that_a_config_names_is_never_run(tmp_path):

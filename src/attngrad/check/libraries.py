@@ -167,5 +167,5 @@ def named_gradients(result: Any, names: Sequence[str]) -> dict[str, Any]:
         if len(result) < len(names):
             raise ValueError(f"backward returned {len(result)} of the gradients of {', '.join(names)}")
         return dict(zip(names, result, strict=False))
-    prefixed: dict[Any, str] = {f"d{name}": name for name in names if f"d{name}" not in names}
-    return {prefixed.get(key, key): gradient for key, gradient in result.items()}
+    prefixed = {f"d{name}": name for name in names if f"d{name}" not in names}
+    return {prefixed.get(key) or key: gradient for key, gradient in result.items()}

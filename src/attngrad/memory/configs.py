@@ -11,13 +11,23 @@ from attngrad.extras import require
 
 _MAX_FILE_BYTES = 2**26
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-# The first pattern that matches a key gives its limit. Building a model takes time for each layer and each expert.
-_LIMITS = {
-    re.compile(r"(num|n)_(hidden_|encoder_|decoder_)?layers?|(encoder|decoder)_layers|depths?"): 2**10,
-    re.compile(r"(num|n)_(attention_)?heads?|(encoder|decoder)_attention_heads|num_key_value_heads"): 2**16,
-    re.compile(r"hidden_size|d_model|n_embd|vocab_size|head_dim"): 2**26,
+# The first pattern that matches a key gives its range. Building a model takes time for each layer, expert and label.
+_RANGES = {
+    re.compile(r"(num|n)_(hidden_|encoder_|decoder_)?layers?|(encoder|decoder)_layers|depths?"): (1, 2**10),
+    re.compile(r"(num|n)_(attention_)?heads?|(encoder|decoder)_attention_heads|num_key_value_heads"): (1, 2**16),
+    re.compile(r"hidden_size|d_model|n_embd|vocab_size"): (1, 2**26),
+    re.compile(r"head_dim"): (0, 2**26),  # some families give only the rotary part of a head here
+    re.compile(r"(num|n)_(local_|routed_)?experts"): (0, 2**14),
+    re.compile(r"(num|n)_\w*(layers|blocks|groups|stages|codebooks|quantizers)|\w+_layers"): (-1, 2**14),  # -1: unset
+    re.compile(r"num_labels|num_classes"): (0, 2**20),
+    re.compile(r"\w+_token_id"): (-(2**31), 2**31),
 }
-_EXPERTS, _MAX_EXPERTS = re.compile(r"(num|n)_(local_|routed_)?experts"), 2**14
+# The trace reads these itself, and transformers checks them only in the families that declare them.
+_TYPES = {
+    "architectures": (list, "a list of class names"),
+    "quantization_config": (dict, "an object"),
+    "text_config": (dict, "an object"),
+}
 # These can name a kernel on the hub, which transformers would fetch and import.
 _KERNEL_KEYS = re.compile(r"_?(attn|experts)_implementation.*")
 _TASKS = "SEQ_TO_SEQ_CAUSAL_LM SPEECH_SEQ_2_SEQ MASKED_LM IMAGE_TEXT_TO_TEXT CAUSAL_LM IMAGE_CLASSIFICATION"
@@ -25,11 +35,12 @@ _TASKS = "SEQ_TO_SEQ_CAUSAL_LM SPEECH_SEQ_2_SEQ MASKED_LM IMAGE_TEXT_TO_TEXT CAU
 
 def load_config(source: str | os.PathLike[str]) -> Any:
     """From a config.json, a folder that holds one, or a name on the Hugging Face hub."""
-    path = _locate(source)
-    if path.stat().st_size > _MAX_FILE_BYTES:
+    with _locate(source).open("rb") as file:
+        text = file.read(_MAX_FILE_BYTES + 1)  # a pipe does not tell its size
+    if len(text) > _MAX_FILE_BYTES:
         raise ValueError(f"{source} is too large to be a config.json")
     try:
-        fields = json.loads(path.read_bytes())
+        fields = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{source} is not valid JSON: {error}") from None
     return make_config(fields, str(source))
@@ -38,7 +49,10 @@ def load_config(source: str | os.PathLike[str]) -> Any:
 def make_config(fields: Any, source: str = "the config") -> Any:
     if not isinstance(fields, dict) or not isinstance(fields.get("model_type"), str):
         raise ValueError(f"{source} has no model_type, so it is not a transformers config")
-    fields = _checked(fields, source)
+    try:
+        fields = _checked(fields, source)
+    except RecursionError:
+        raise ValueError(f"{source} has configs nested too deeply") from None
     transformers = require("transformers", "Reading a model's config")
     if fields["model_type"] not in transformers.CONFIG_MAPPING:
         remote = "; it needs remote code, which is never run" if "auto_map" in fields else ""
@@ -89,18 +103,25 @@ def _locate(source: str | os.PathLike[str]) -> Path:
 
 
 def _checked(fields: dict[str, Any], source: str) -> dict[str, Any]:
-    """Without kernel names, and with every size in range, in nested configs too."""
+    """Without kernel names, and with every size in range and of its type, in nested configs too."""
     for key, value in fields.items():
-        lowest, highest = (0, _MAX_EXPERTS) if _EXPERTS.fullmatch(key) else (1, None)
-        highest = highest or next((limit for pattern, limit in _LIMITS.items() if pattern.fullmatch(key)), None)
-        for size in value if isinstance(value, list) else [value]:
-            if highest and isinstance(size, (int, float)) and not lowest <= size <= highest:
-                raise ValueError(f"{source} has {key} = {size}; expected {lowest} to {highest:,}")
+        _check_field(key, value, source)
     return {
         key: _checked(value, source) if isinstance(value, dict) and key.endswith(("config", "coder")) else value
         for key, value in fields.items()
         if not _KERNEL_KEYS.fullmatch(key)
     }
+
+
+def _check_field(key: str, value: Any, source: str) -> None:
+    kind, expected = _TYPES.get(key, (object, ""))
+    if value is not None and not isinstance(value, kind):
+        raise ValueError(f"{source} has {key} = {value!r:.80}; expected {expected}")
+    if limits := next((limits for pattern, limits in _RANGES.items() if pattern.fullmatch(key)), None):
+        lowest, highest = limits
+        for size in value if isinstance(value, list) else [value]:
+            if isinstance(size, (int, float)) and not lowest <= size <= highest:
+                raise ValueError(f"{source} has {key} = {size}; expected {lowest:,} to {highest:,}")
 
 
 def _check_heads(config: Any, fields: dict[str, Any], source: str) -> None:

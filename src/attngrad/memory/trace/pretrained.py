@@ -37,8 +37,8 @@ class Pretrained(TracedModel):
         self._input = "input_ids" if "input_ids" in self._arguments else self._class.main_input_name
         self._has_loss = True  # until a trace shows otherwise
         self._has_length = self._input in ("input_ids", "input_values") or config.is_encoder_decoder
-        positions = ("max_target_positions", "max_position_embeddings")
-        self._positions = next((n for name in positions if (n := getattr(self._text, name, None) or 0) > 0), None)
+        stated = (getattr(self._text, name, None) for name in ("max_target_positions", "max_position_embeddings"))
+        self._positions = next((count for count in stated if type(count) is int and count > 0), None)
 
     def plan(self, **options: Any) -> Plan:
         defaults: dict[str, Any] = {"attention": "sdpa" if self._class._supports_sdpa else "plain"}

@@ -1,9 +1,11 @@
 """One training step on phantoms, and the ledger that follows from its record."""
 
 import gc
+import linecache
 import logging
 import sys
 import threading
+import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -98,12 +100,11 @@ class TracedModel(ABC):
         with _isolated(), operators_for(plan):
             try:
                 yield recorder
+            except (ValueError, ModuleNotFoundError):
+                raise
             except Exception as error:  # the model's own code can raise anything
-                if isinstance(error, (ValueError, ModuleNotFoundError)):
-                    raise
-                cause = str(error).partition("\nException raised from")[0]  # a C++ stack follows
-                failure = f"{self.description} could not be traced: {type(error).__name__}: {cause}"
-                raise ValueError(" ".join([failure, *self.notes(plan)])) from error
+                failure = f"{self.description} could not be traced: {_described(error)}"
+                raise ValueError("\n".join([failure, *self.notes(plan)])) from error
 
     def _prepared(self, plan: Plan) -> nn.Module:
         model = self.build(plan).train()
@@ -173,6 +174,17 @@ def _isolated() -> Iterator[None]:
         if "torch._dynamo" in sys.modules:  # a compiled module would have the recorder compiled with it
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         yield
+
+
+def _described(error: Exception) -> str:
+    """With the last line that ran of the model's own code, which usually shows the setting at fault."""
+    cause = str(error).partition("\nException raised from")[0]  # a C++ stack follows
+    place = ""
+    for frame, line in traceback.walk_tb(error.__traceback__):
+        module = frame.f_locals.get("self")
+        if isinstance(module, nn.Module) and not frame.f_globals.get("__name__", "").startswith("torch."):
+            place = f"\n  in {type(module).__name__}: {linecache.getline(frame.f_code.co_filename, line).strip()}"
+    return f"{type(error).__name__}: {cause}{place}"
 
 
 def _weights_key(plan: Plan) -> tuple[Any, ...]:
