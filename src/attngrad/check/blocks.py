@@ -51,11 +51,12 @@ def _group(problem: Problem) -> int:
 
 
 def _height(problem: Problem, scores: int) -> int:
-    """A block passes over all of its keys and values, which outweigh the scores of fewer queries than the head size."""
+    """As many queries as fit, since each block passes over all of its keys and values."""
     keys = problem.k.shape[-2]
-    with_all_heads = scores // (math.prod(problem.q.shape[:-2]) * keys)
-    with_one_key_head = scores // (_group(problem) * keys)
-    return max(with_all_heads, min(problem.q.shape[-1], with_one_key_head), 1)
+    height = scores // (_group(problem) * keys)
+    if problem.settings.dropout:  # its table spans all heads: keep that to one block's size, or about q's and k's
+        height = min(height, max(scores // (math.prod(problem.q.shape[:-2]) * keys), problem.q.shape[-1]))
+    return max(height, 1)
 
 
 def _head_blocks(problem: Problem, scores_a_row: int) -> Iterator[Index]:
