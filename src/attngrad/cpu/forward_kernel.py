@@ -6,7 +6,7 @@ from typing import NamedTuple
 from attngrad.cpu.compiler import compiled
 from attngrad.cpu.host import LANES
 from attngrad.cpu.ir.exponential import exp
-from attngrad.cpu.ir.lanes import Real, fma, lowest, max_lanes, maximum, splat, sum_lanes, to_real, where
+from attngrad.cpu.ir.lanes import Real, fma, lane_of, lowest, max_lanes, maximum, splat, sum_lanes, to_real, where
 from attngrad.cpu.ir.prefetch import fetch
 from attngrad.cpu.ir.product import ROW_MULTIPLE, shrink_and_add_product
 from attngrad.cpu.ir.storage import read_number, write
@@ -17,6 +17,8 @@ from attngrad.cpu.lookahead import expect_block, expect_keys, expect_next_task, 
 from attngrad.cpu.pattern import Pattern, hash_keys, hash_rows, is_kept, take_pattern
 from attngrad.cpu.plan import (
     BIAS,
+    FEW_ROWS,
+    FEWEST_ROWS,
     OWN_ARRAYS,
     QUERY_TILE,
     SEED,
@@ -37,6 +39,8 @@ from attngrad.cpu.scores import (
     adjust_scores,
     has_weight,
     match,
+    match_few,
+    needs_adjusting,
     read_keys,
     read_slopes,
     take_key_side,
@@ -46,11 +50,10 @@ from attngrad.cpu.scores import (
     turn_queries,
 )
 from attngrad.cpu.table import cell, read_rows, take_lines, write_rows
-from attngrad.cpu.tiles import clear, pair_columns, pair_rows
+from attngrad.cpu.tiles import clear, pair_columns, pair_rows, transpose
 from attngrad.cpu.visibility import Block, Patch, open_block, patch_of, survey_keys, take_view
 
 OUT, WIDE_OUT, LSE = range(OWN_ARRAYS, OWN_ARRAYS + 3)
-_ROWS_ONE_BY_ONE = 4
 
 
 class Running(NamedTuple):
@@ -120,21 +123,23 @@ def forward(plan: Plan, like: Real) -> None:
                 if not patch.keys:
                     continue
                 expect_patch(plan, lines, BIAS, block, patch, 1)
-                match(plan, weights, k, q, patch, plan.scale, lines)
-                adjust_scores(plan, weights, scoring, view, block, patch)
-                if not has_weight(weights, running.largest, patch):
-                    continue
-                if plan.rows == 1 and not has(plan, SEED):
-                    ready = _softmax_step_of_one_row(weights, scoring.turned[0], running, patch.keys)
-                else:
-                    ready = _softmax_step(plan, weights, running, pattern, patch)
-                    pair_rows(ready, patch.keys, patch.rows, plan.paired)
                 out, values = part(running.out, patch.lane, 0), part(v, patch.offset >> plan.paired, 0)
                 shape = (patch.rows, patch.keys, v_side.size)
-                if plan.rows <= _ROWS_ONE_BY_ONE:
-                    _weigh_values(out, ready, values, shape, running.shrink, lines)
-                else:
-                    shrink_and_add_product(out, transposed(ready), values, shape, running.shrink, plan.paired, lines)
+                if plan.rows <= FEW_ROWS and not has(plan, SEED):  # as in generation: the keys lie along the lanes
+                    match_few(k, q, patch, plan.scale, lines)
+                    if needs_adjusting(plan, patch):
+                        transpose(weights, q.products, patch.rows, patch.keys)
+                        adjust_scores(plan, weights, scoring, view, block, patch)
+                        transpose(q.products, weights, patch.keys, patch.rows)
+                    _softmax_step_by_rows(q.products, running, patch)
+                    _weigh_values(out, q.products, values, shape, running.shrink, lines)
+                    continue
+                match(plan, weights, k, q, patch, plan.scale, lines)
+                adjust_scores(plan, weights, scoring, view, block, patch)
+                if has_weight(weights, running.largest, patch):
+                    _softmax_step(plan, weights, running, pattern, patch)
+                    pair_rows(weights, patch.keys, patch.rows, plan.paired)
+                    shrink_and_add_product(out, transposed(weights), values, shape, running.shrink, plan.paired, lines)
 
         if plan.splits == 1 or _merge_splits(plan, running, block, task, split):
             _finish(plan, running, block)
@@ -157,7 +162,7 @@ def _start(plan: Plan, running: Running, block: Block, with_sink: bool) -> None:
 
 
 @compiled
-def _softmax_step(plan: Plan, scores: Tile, running: Running, pattern: Pattern, patch: Patch) -> Tile:
+def _softmax_step(plan: Plan, scores: Tile, running: Running, pattern: Pattern, patch: Patch) -> None:
     """Turn a patch's scores, in place, into weights that are not yet divided by their total."""
     dropping, threshold = has(plan, SEED), plan.threshold
     for lane in range(0, patch.rows, LANES):
@@ -179,42 +184,44 @@ def _softmax_step(plan: Plan, scores: Tile, running: Running, pattern: Pattern, 
         store(running.shrink, lane, shrink)
         store(running.largest, patch.lane + lane, largest)
         store(running.total, patch.lane + lane, total)
-    return scores
 
 
 @compiled
-def _softmax_step_of_one_row(scores: Tile, row: Pointer, running: Running, keys: int) -> Tile:
-    """The same for one query, as in generation, with the keys along the lanes. The weights go to `row`."""
-    store(row, keys, -math.inf)
-    for key in range(keys):
-        row[key] = scores[key][0]
-    old = largest = splat(running.largest[0], scores)
-    for key in range(0, keys, LANES):
-        largest = maximum(load(row, key), largest)
-    largest, total = splat(max_lanes(largest), scores), splat(0, running.total)
-    for key in range(0, keys, LANES):
-        weight = exp(load(row, key) - largest)
-        total += to_real(weight, total)
-        store(row, key, weight)
-    store(running.shrink, 0, exp(old - largest))
-    store(running.largest, 0, largest)
-    running.total[0] = running.total[0] * running.shrink[0] + sum_lanes(total)
-    return tile_of(row, 1)
+def _softmax_step_by_rows(scores: Tile, running: Running, patch: Patch) -> None:
+    """The same for scores that are held as (rows, keys)."""
+    for row in range(patch.rows):
+        scores[row, patch.keys] = -math.inf
+        old = largest = splat(running.largest[row], scores)
+        for key in range(0, patch.keys, LANES):
+            largest = maximum(scores[row, key], largest)
+        largest, total = splat(max_lanes(largest), scores), splat(0, running.total)
+        for key in range(0, patch.keys, LANES):
+            scores[row, key] = weight = exp(scores[row, key] - largest)
+            total += to_real(weight, total)
+        running.largest[row], running.shrink[row] = lane_of(largest, 0), lane_of(exp(old - largest), 0)
+        running.total[row] = running.total[row] * running.shrink[row] + sum_lanes(total)
 
 
 @compiled
 def _weigh_values(out: Tile, weights: Tile, values: Tile, shape: tuple, shrink: Pointer, lines: Pointer) -> None:
-    """The product with V for rows so few that memory is the limit: it fetches a line for each that it reads."""
+    """The product with V for few rows. With the fewest, memory is the limit, and they go one by one."""
     rows, keys, size = shape
+    if rows > FEWEST_ROWS:
+        shrink_and_add_product(out, weights, values, shape, shrink, False, lines)
+        return
+    wait = 0
     for first in range(0, keys, ROW_MULTIPLE):
         for row in range(rows):
+            factors, keep = weights[row, first], splat(shrink[row], out) if first == 0 else splat(1, out)
             for column in range(0, size, LANES):
-                if row == 0 and column % 32 == 0:
+                if wait == 0:  # a line for each that is read, which keeps memory busy throughout
                     fetch(lines)
+                    wait = 2 * rows
+                wait -= 1
                 few = splat(0, out)
                 for key in range(ROW_MULTIPLE):
-                    few = fma(values[first + key, column], weights[first + key][row], few)
-                out[row, column] = out[row, column] + few if first else fma(out[row, column], shrink[row], few)
+                    few = fma(values[first + key, column], lane_of(factors, key), few)
+                out[row, column] = fma(out[row, column], keep, few)
 
 
 @compiled

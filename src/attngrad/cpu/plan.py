@@ -14,6 +14,7 @@ from attngrad.cpu.table import Table
 
 QUERY_TILE = 64
 FEW_ROWS = LANES // 2  # up to this many rows would leave most lanes empty, and take their scores by dot products
+FEWEST_ROWS = 3  # and up to this many weigh the values one row at a time
 
 
 class Plan(NamedTuple):

@@ -12,7 +12,19 @@ from attngrad.cpu.ir.product import add_product, set_product
 from attngrad.cpu.ir.storage import read_number
 from attngrad.cpu.ir.tile import Pointer, Tile, load, part, pointer_at, size_of, tile_of
 from attngrad.cpu.kernel import round_up, take, take_tile
-from attngrad.cpu.plan import ALIBI, BIAS, FEW_ROWS, KEY_MASK, MASK, QUERY_TILE, Plan, has, key_table, query_table
+from attngrad.cpu.plan import (
+    ALIBI,
+    BIAS,
+    FEW_ROWS,
+    FEWEST_ROWS,
+    KEY_MASK,
+    MASK,
+    QUERY_TILE,
+    Plan,
+    has,
+    key_table,
+    query_table,
+)
 from attngrad.cpu.table import cell, read_rows
 from attngrad.cpu.tiles import clear, pair_columns, transpose
 from attngrad.cpu.visibility import (
@@ -33,6 +45,7 @@ class QuerySide(NamedTuple):
     rows: Tile  # (block rows, size)
     columns: Tile  # each query tile transposed, (size, QUERY_TILE), one under another
     pairs: Tile
+    products: Tile  # (LANES, key_tile): those of few rows, with the keys along the lanes
     size: int
 
 
@@ -54,7 +67,8 @@ class Scoring(NamedTuple):
 def take_query_side(cursor: Pointer, plan: Plan, size: int, like: Real) -> QuerySide:
     rows = take_tile(cursor, min(plan.block_tiles * QUERY_TILE, plan.rows), size, like)
     columns = take_tile(cursor, plan.block_tiles * round_up(size, LANES), QUERY_TILE, like)
-    return QuerySide(rows, columns, take_tile(cursor, QUERY_TILE * plan.paired, size, like), size)
+    pairs = take_tile(cursor, QUERY_TILE * plan.paired, size, like)
+    return QuerySide(rows, columns, pairs, take_tile(cursor, LANES, plan.key_tile, like), size)
 
 
 @compiled
@@ -86,13 +100,15 @@ def read_slopes(plan: Plan, scoring: Scoring, block: Block) -> None:
 
 @compiled
 def turn_queries(plan: Plan, side: QuerySide, block: Block) -> None:
-    """Fill `columns` from `rows`."""
+    """Make the side ready for `match`, once `rows` is filled."""
     if plan.rows > FEW_ROWS:
         for tile in range(block.tiles):
             rows = round_up(min(QUERY_TILE, block.rows - tile * QUERY_TILE), LANES)
             source = pair_columns(side.pairs, part(side.rows, tile * QUERY_TILE, 0), rows, side.size, plan.paired)
             target = part(side.columns, tile * round_up(side.size, LANES), 0)
             transpose(target, source, rows, (side.size + plan.paired) >> plan.paired)
+    else:
+        clear(side.products, LANES, min(plan.keys, plan.key_tile))
 
 
 @compiled
@@ -120,8 +136,8 @@ def match(
     plan: Plan, target: Tile, keys: Tile, queries: QuerySide, patch: Patch, factor: float, lines: Pointer = None
 ) -> None:
     """target[key, row] = factor · keys[key]·queries[row]. `keys` is a key tile after `pair_columns`."""
-    keys, size = part(keys, patch.offset, 0), queries.size
     if plan.rows > FEW_ROWS:
+        keys, size = part(keys, patch.offset, 0), queries.size
         columns = part(queries.columns, patch.lane // QUERY_TILE * round_up(size, LANES), 0)
         shape = (patch.keys, min(size, plan.longest_sum), patch.rows)
         set_product(target, keys, columns, shape, factor, plan.paired, lines)
@@ -129,8 +145,16 @@ def match(
             at, shape = done >> plan.paired, (patch.keys, min(size - done, plan.longest_sum), patch.rows)
             add_product(target, part(keys, 0, at), part(columns, at, 0), shape, factor, plan.paired, lines)
     else:
-        clear(target, patch.keys, LANES)
-        set_dot_products(target, keys, queries.rows, (patch.keys, size, patch.rows), factor, lines)
+        match_few(keys, queries, patch, factor, lines)
+        transpose(target, queries.products, patch.rows, patch.keys)
+
+
+@compiled
+def match_few(keys: Tile, queries: QuerySide, patch: Patch, factor: float, lines: Pointer) -> None:
+    """queries.products[row, key] = factor · queries[row]·keys[key], for up to FEW_ROWS rows."""
+    shape = (patch.rows, queries.size, patch.keys)
+    period = 2 * patch.rows if patch.rows <= FEWEST_ROWS else patch.rows  # the fewest fetch half while they read V
+    set_dot_products(queries.products, queries.rows, part(keys, patch.offset, 0), shape, factor, lines, period)
 
 
 @compiled
@@ -139,6 +163,11 @@ def read_patch(plan: Plan, target: Tile, view: View, array: int, block: Block, p
     table, keys = query_table(plan, array, block.head), min(patch.keys, plan.keys - patch.first_key)
     read_rows(view.spare, table, block.first_row + patch.lane, patch.rows, patch.first_key, keys)
     transpose(target, view.spare, patch.rows, keys)
+
+
+@inlined
+def needs_adjusting(plan: Plan, patch: Patch) -> bool:
+    return patch.needs != 0 or plan.softcap != 0 or has(plan, ALIBI)
 
 
 @compiled

@@ -110,6 +110,11 @@ def splat(_: Any, value: Type, like: Type) -> Typed:
 
 
 @intrinsic
+def lane_of(_: Any, x: Type, index: Type) -> Typed:
+    return x.dtype(x, types.int64), lambda _, builder, __, args: builder.extract_element(*args)
+
+
+@intrinsic
 def lane_numbers(_: Any) -> Typed:
     """0, 1, 2 and so on, as int64."""
     return LanesType(types.int64)(), lambda *_: ir.Constant(ir.VectorType(I64, LANES), list(range(LANES)))

@@ -26,6 +26,14 @@ def emit_fetch(builder: Builder, stack: Value) -> None:
         builder.store(builder.sub(count, I64(BATCH)), stack)
 
 
+def emit_paced_fetch(builder: Builder, stack: Value, wait: Value, period: Value) -> None:
+    """Fetch at one call in `period`. `wait` points to a count of the calls until then."""
+    with builder.if_then(builder.icmp_signed("<=", builder.load(wait), I64(0))):
+        emit_fetch(builder, stack)
+        builder.store(period, wait)
+    builder.store(builder.sub(builder.load(wait), I64(1)), wait)
+
+
 def stack_or_empty(builder: Builder, lines: Value) -> Value:
     """For an argument that may be None."""
     return lines if lines.type == I64.as_pointer() else cgutils.alloca_once_value(builder, I64(0))
