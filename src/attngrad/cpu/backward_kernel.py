@@ -16,6 +16,7 @@ from attngrad.cpu.ir.system import free, local_word
 from attngrad.cpu.ir.tile import Pointer, Tile, load, part, tile_of, transposed
 from attngrad.cpu.kernel import allocate, claim_thread_number, round_up, take, take_tile
 from attngrad.cpu.lookahead import expect_block, expect_keys, expect_next_task, expect_patch
+from attngrad.cpu.patches import Patch, patch_at, survey_keys
 from attngrad.cpu.pattern import Pattern, hash_keys, hash_rows, is_kept, take_pattern
 from attngrad.cpu.plan import (
     BIAS,
@@ -59,7 +60,7 @@ from attngrad.cpu.turns import (
     open_sums,
     reach,
 )
-from attngrad.cpu.visibility import Block, Patch, View, open_block, patch_of, survey_keys, take_view
+from attngrad.cpu.visibility import Block, View, open_block, take_view
 
 OUT, DOUT, DLSE = range(AFTER_GRADIENTS, AFTER_GRADIENTS + 3)
 
@@ -120,7 +121,8 @@ def backward(plan: Plan, like: Real) -> None:
 
         for first_key in range(block.first_key, block.end_key, plan.key_tile):
             reach(plan, task, first_key)
-            if not survey_keys(plan, view, block, first_key):
+            patches = survey_keys(plan, view, block, first_key)
+            if not patches:
                 continue
             hash_keys(plan, pattern, first_key)
             keys = round_up(min(plan.key_tile, plan.keys - first_key), LANES)
@@ -139,10 +141,8 @@ def backward(plan: Plan, like: Real) -> None:
                     for array, size in (DK, q.size), (DV, dout.size):
                         expect_rows(lines, key_table(plan, array, head), 0, plan.keys, 0, size)
             await_turn(plan, task, first_key, settled)
-            for tile in range(block.tiles - 1, -1, -1):  # downwards like the blocks, so their size changes no bits
-                patch = patch_of(plan, view, block, tile)
-                if not patch.keys:
-                    continue
+            for number in range(patches - 1, -1, -1):  # downwards like the blocks, so their size changes no bits
+                patch = patch_at(plan, view, number)
                 for array in DBIAS, BIAS:
                     expect_patch(plan, lines, array, block, patch, -1)
                 match(plan, weights, k, q, patch, plan.scale, lines)

@@ -42,13 +42,14 @@ from attngrad.cpu.ir.storage import write
 from attngrad.cpu.ir.system import free, local_word
 from attngrad.cpu.ir.tile import Pointer, Tile, load, part, transposed
 from attngrad.cpu.kernel import allocate, claim_thread_number, round_up, take_tile
+from attngrad.cpu.patches import Patch, patch_at, survey_keys
 from attngrad.cpu.pattern import Pattern, hash_keys, hash_rows, is_kept, take_pattern
 from attngrad.cpu.plan import QUERY_TILE, SEED, K, Plan, Q, V, has, locate, next_task, query_table
 from attngrad.cpu.scores import QuerySide, match, read_slopes, take_patch, take_scoring
 from attngrad.cpu.table import cell, read_rows, write_rows
 from attngrad.cpu.tiles import clear
 from attngrad.cpu.turns import DQ, ROW_GRADIENTS, await_turn, close_sums, open_sums, reach
-from attngrad.cpu.visibility import Block, Patch, open_block, patch_of, survey_keys, take_view
+from attngrad.cpu.visibility import Block, open_block, take_view
 
 
 class Means(NamedTuple):
@@ -113,16 +114,15 @@ def curvature(plan: Plan, like: Real) -> None:
 
         for first_key in range(block.first_key, block.end_key, plan.key_tile):
             reach(plan, task, first_key)
-            if not survey_keys(plan, view, block, first_key):
+            patches = survey_keys(plan, view, block, first_key)
+            if not patches:
                 continue
             hash_keys(plan, pattern, first_key)
             k = read_key_tile(plan, k_sides, view, K, TK, head, first_key)
             v = read_key_tile(plan, v_sides, view, V, TV, head, first_key)
             await_turn(plan, task, first_key, settled)
-            for tile in range(block.tiles - 1, -1, -1):  # downwards like the blocks, so their size changes no bits
-                patch = patch_of(plan, view, block, tile)
-                if not patch.keys:
-                    continue
+            for number in range(patches - 1, -1, -1):  # downwards like the blocks, so their size changes no bits
+                patch = patch_at(plan, view, number)
                 score_with_tangent(plan, scores, scoring, view, block, patch, k, q)
                 match_tangent(plan, tdscores, dscores, v, dout, has(plan, TDOUT), patch, plan.keep_factor)
                 match(plan, dscores, v.pairs, dout[0], patch, plan.keep_factor)

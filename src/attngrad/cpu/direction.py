@@ -10,6 +10,7 @@ from attngrad.cpu.ir.lanes import Lanes, Real, where
 from attngrad.cpu.ir.storage import read_number
 from attngrad.cpu.ir.tile import Pointer, Tile, load, part
 from attngrad.cpu.kernel import round_up, take
+from attngrad.cpu.patches import Patch
 from attngrad.cpu.plan import QUERY_TILE, SINKS, STATISTICS, Plan, has, query_table
 from attngrad.cpu.scores import (
     KeySide,
@@ -27,7 +28,7 @@ from attngrad.cpu.scores import (
 from attngrad.cpu.table import cell, read_rows
 from attngrad.cpu.tiles import clear, pair_columns
 from attngrad.cpu.turns import AFTER_GRADIENTS
-from attngrad.cpu.visibility import Block, Patch, View
+from attngrad.cpu.visibility import Block, View
 
 # TQ to TDLSE are in the order of `Tangents`. The tangent of each array that has one is absent where it is zero.
 OUT, TOUT, TLSE, TQ, TK, TV, TBIAS, TSINKS, TDOUT, TDLSE, DOUT, DLSE = range(AFTER_GRADIENTS, AFTER_GRADIENTS + 12)

@@ -14,6 +14,7 @@ from attngrad.cpu.ir.system import atomic_add, free, local_word
 from attngrad.cpu.ir.tile import Pointer, Tile, load, part, pointer_at, store, tile_of, transposed
 from attngrad.cpu.kernel import allocate, claim_thread_number, pitch_for, round_up, take, take_tile
 from attngrad.cpu.lookahead import expect_block, expect_keys, expect_next_task, expect_patch
+from attngrad.cpu.patches import Patch, patch_at, survey_keys
 from attngrad.cpu.pattern import Pattern, hash_keys, hash_rows, is_kept, take_pattern
 from attngrad.cpu.plan import (
     BIAS,
@@ -51,7 +52,7 @@ from attngrad.cpu.scores import (
 )
 from attngrad.cpu.table import cell, read_rows, take_lines, write_rows
 from attngrad.cpu.tiles import clear, pair_columns, pair_rows, transpose
-from attngrad.cpu.visibility import Block, Patch, open_block, patch_of, survey_keys, take_view
+from attngrad.cpu.visibility import Block, open_block, take_view
 
 OUT, WIDE_OUT, LSE = range(OWN_ARRAYS, OWN_ARRAYS + 3)
 
@@ -103,7 +104,8 @@ def forward(plan: Plan, like: Real) -> None:
 
         start, end = max(block.first_key, split * split_keys), min(block.end_key, (split + 1) * split_keys)
         for first_key in range(start, end, plan.key_tile):
-            if not survey_keys(plan, view, block, first_key):
+            patches = survey_keys(plan, view, block, first_key)
+            if not patches:
                 continue
             hash_keys(plan, pattern, first_key)
             keys = round_up(min(plan.key_tile, plan.keys - first_key), LANES)
@@ -118,10 +120,8 @@ def forward(plan: Plan, like: Real) -> None:
                 expect_next_task(plan, lines, task, ((Q, q.size),))
                 for array in OUT, WIDE_OUT:
                     expect_block(plan, lines, array, block, v_side.size)
-            for tile in range(block.tiles):
-                patch = patch_of(plan, view, block, tile)
-                if not patch.keys:
-                    continue
+            for number in range(patches):
+                patch = patch_at(plan, view, number)
                 expect_patch(plan, lines, BIAS, block, patch, 1)
                 out, values = part(running.out, patch.lane, 0), part(v, patch.offset >> plan.paired, 0)
                 shape = (patch.rows, patch.keys, v_side.size)

@@ -2,9 +2,10 @@
 
 from attngrad.cpu.compiler import compiled
 from attngrad.cpu.ir.tile import Pointer
+from attngrad.cpu.patches import Patch
 from attngrad.cpu.plan import QUERY_TILE, K, Plan, V, has, key_table, locate, query_table
 from attngrad.cpu.table import expect_rows
-from attngrad.cpu.visibility import Block, Patch
+from attngrad.cpu.visibility import Block
 
 
 @compiled
@@ -37,7 +38,7 @@ def expect_next_task(plan: Plan, lines: Pointer, task: int, arrays: tuple[tuple[
 def expect_patch(plan: Plan, lines: Pointer, array: int, block: Block, patch: Patch, direction: int) -> None:
     """Of an array with a number for each score: the patch after this one, as query tiles go up (1) or down (-1)."""
     if has(plan, array):
-        lane, first_key = patch.lane + direction * QUERY_TILE, patch.first_key - patch.offset
+        lane, first_key = (patch.lane & -QUERY_TILE) + direction * QUERY_TILE, patch.first_key - patch.offset
         if not 0 <= lane < block.rows:
             lane, first_key = 0 if direction > 0 else (block.tiles - 1) * QUERY_TILE, first_key + plan.key_tile
         rows, keys = min(QUERY_TILE, block.rows - lane), min(plan.key_tile, block.end_key - first_key)

@@ -80,11 +80,12 @@ def run_for_gradients(
     arrays = grads.q, grads.k, grads.v, dbias, row_gradients, *own
     run(body, plan, threads, problem, statistics, arrays, shared, counters)
 
-    if row_gradients is not None and grads.sinks is not None:
-        grads.sinks[...] = sum_to_shape(row_gradients[..., 0].sum(axis=-1), grads.sinks.shape)
-    if grads.bias is None:
+    if row_gradients is None and dbias is grads.bias:
         return
-    if row_gradients is not None and by_rows:
-        dbias = sum_to_shape(row_gradients[..., 1:], grads.bias.shape)
-    if dbias is not grads.bias:
-        grads.bias[...] = dbias
+    with np.errstate(over="ignore", invalid="ignore"):  # loss scaling overflows half precision on purpose
+        if row_gradients is not None and grads.sinks is not None:
+            grads.sinks[...] = sum_to_shape(row_gradients[..., 0].sum(axis=-1), grads.sinks.shape)
+        if row_gradients is not None and by_rows and grads.bias is not None:
+            dbias = sum_to_shape(row_gradients[..., 1:], grads.bias.shape)
+        if grads.bias is not None and dbias is not grads.bias:
+            grads.bias[...] = dbias

@@ -9,8 +9,9 @@ from attngrad.cpu.compiler import compiled, inlined
 from attngrad.cpu.ir.lanes import Lanes
 from attngrad.cpu.ir.tile import Pointer, load
 from attngrad.cpu.kernel import take
+from attngrad.cpu.patches import Patch
 from attngrad.cpu.plan import QUERY_TILE, SEED, Plan, has, key_table
-from attngrad.cpu.visibility import Block, Patch, read_word
+from attngrad.cpu.visibility import Block, read_word
 
 UINT32 = np.uint32(0)
 _absorb, _draw = inlined(dropout.absorb), inlined(dropout.draw)

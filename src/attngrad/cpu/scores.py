@@ -12,6 +12,7 @@ from attngrad.cpu.ir.product import add_product, set_product
 from attngrad.cpu.ir.storage import read_number
 from attngrad.cpu.ir.tile import Pointer, Tile, load, part, pointer_at, size_of, tile_of
 from attngrad.cpu.kernel import round_up, take, take_tile
+from attngrad.cpu.patches import NEEDS_BIAS, NEEDS_IDS, NEEDS_MASK, NEEDS_PADDING, NEEDS_RANGE, Patch
 from attngrad.cpu.plan import (
     ALIBI,
     BIAS,
@@ -27,16 +28,7 @@ from attngrad.cpu.plan import (
 )
 from attngrad.cpu.table import cell, read_rows
 from attngrad.cpu.tiles import clear, pair_columns, transpose
-from attngrad.cpu.visibility import (
-    NEEDS_BIAS,
-    NEEDS_IDS,
-    NEEDS_MASK,
-    NEEDS_PADDING,
-    NEEDS_RANGE,
-    Block,
-    Patch,
-    View,
-)
+from attngrad.cpu.visibility import Block, View
 
 
 class QuerySide(NamedTuple):
@@ -138,7 +130,7 @@ def match(
     """target[key, row] = factor · keys[key]·queries[row]. `keys` is a key tile after `pair_columns`."""
     if plan.rows > FEW_ROWS:
         keys, size = part(keys, patch.offset, 0), queries.size
-        columns = part(queries.columns, patch.lane // QUERY_TILE * round_up(size, LANES), 0)
+        columns = part(queries.columns, patch.lane // QUERY_TILE * round_up(size, LANES), patch.lane % QUERY_TILE)
         shape = (patch.keys, min(size, plan.longest_sum), patch.rows)
         set_product(target, keys, columns, shape, factor, plan.paired, lines)
         for done in range(plan.longest_sum, size, plan.longest_sum):

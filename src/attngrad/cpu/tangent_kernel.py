@@ -33,12 +33,13 @@ from attngrad.cpu.ir.storage import write
 from attngrad.cpu.ir.system import free, local_word
 from attngrad.cpu.ir.tile import Pointer, Tile, load, part, store, transposed
 from attngrad.cpu.kernel import allocate, claim_thread_number, round_up, take_tile
+from attngrad.cpu.patches import Patch, patch_at, survey_keys
 from attngrad.cpu.pattern import Pattern, hash_keys, hash_rows, is_kept, take_pattern
 from attngrad.cpu.plan import QUERY_TILE, SEED, K, Plan, Q, V, has, locate, next_task, query_table
 from attngrad.cpu.scores import read_slopes, take_scoring
 from attngrad.cpu.table import cell, read_rows, write_rows
 from attngrad.cpu.tiles import clear
-from attngrad.cpu.visibility import Block, Patch, open_block, patch_of, survey_keys, take_view
+from attngrad.cpu.visibility import Block, open_block, take_view
 
 
 @compiled
@@ -80,22 +81,18 @@ def tangent(plan: Plan, like: Real) -> None:
             store(tlse, lane, load(tlse, lane) * load(rows.sink_weight, lane))
 
         for first_key in range(block.first_key, block.end_key, plan.key_tile):
-            if not survey_keys(plan, view, block, first_key):
+            patches = survey_keys(plan, view, block, first_key)
+            if not patches:
                 continue
             hash_keys(plan, pattern, first_key)
             k = read_key_tile(plan, k_sides, view, K, TK, head, first_key)
             v = read_key_tile(plan, v_sides, view, V, TV, head, first_key)
-            for tile in range(block.tiles):
-                patch = patch_of(plan, view, block, tile)
-                if not patch.keys:
-                    continue
+            for number in range(patches):
+                patch = patch_at(plan, view, number)
                 score_with_tangent(plan, scores, scoring, view, block, patch, k, q)
                 _weigh(plan, scores, rows, tlse, pattern, patch)
-                target, shape, factor = (
-                    part(tout, patch.lane, 0),
-                    (patch.rows, patch.keys, plan.value_size),
-                    plan.keep_factor,
-                )
+                target, factor = part(tout, patch.lane, 0), plan.keep_factor
+                shape = (patch.rows, patch.keys, plan.value_size)
                 add_product(target, transposed(scores.tangents), part(v.rows, patch.offset, 0), shape, factor, False)
                 if v.moves:
                     add_product(target, transposed(scores.values), part(v.trows, patch.offset, 0), shape, factor, False)
