@@ -116,6 +116,13 @@ def expect_rows(lines: Pointer, table: Table, first_row: int, rows: int, first_c
     count, span = max(lines[0], 0), columns * table.column_step
     if table.group == 1 and table.row_step == span:  # one run of memory
         span, rows = span * rows, min(rows, 1)
+    while table.group == 1 and rows >= LANES and count + LANES * (span // CACHE_LINE + 2) <= _MOST_LINES:
+        rows -= LANES  # one line of each of these rows at a time
+        start = cell(table, first_row + rows, first_column)
+        slack = CACHE_LINE - 1 if table.row_step % CACHE_LINE else start % CACHE_LINE
+        for offset in range(0, span + slack, CACHE_LINE):
+            store(lines, BATCH + count, lane_numbers() * table.row_step + (start + offset))
+            count += LANES
     for row in range(rows - 1, -1, -1):
         start = cell(table, first_row + row, first_column)
         top = (start + span - 1) & -CACHE_LINE

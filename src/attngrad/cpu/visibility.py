@@ -83,7 +83,7 @@ def open_block(plan: Plan, view: View, head: int, index: int) -> Block:
         first_half_to, second_half_from = 0, plan.keys
         for lane in range(tile * QUERY_TILE, min(rows, (tile + 1) * QUERY_TILE)):
             row = first_row + lane
-            position = row // plan.group + plan.q_offset
+            position = (row // plan.group if plan.group > 1 else row) + plan.q_offset
             if has(plan, OFFSETS):
                 position += min(max(read_word(offsets, row, 0), -_FARTHEST), _FARTHEST)
             first = min(max(position - plan.left, 0), plan.keys)
