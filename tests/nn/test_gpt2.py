@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from attngrad import nn
-from attngrad.files import write_arrays
+from attngrad.files import read_arrays, write_arrays
 from attngrad.nn.gpt2 import from_gpt2_names
 from tests.nn.helpers import batch, distance
 
@@ -50,6 +50,9 @@ def test_what_it_cannot_know_or_do_is_refused(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"scale_attn_by_inverse_layer_idx": True}), "utf-8-sig")
     with pytest.raises(ValueError, match="scale_attn_by_inverse_layer_idx"):
         nn.load_gpt2(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps({"n_layer": 3}))
+    with pytest.raises(ValueError, match="n_layer to 3, but the weights have 2"):
+        nn.load_gpt2(tmp_path)
     (tmp_path / "config.json").unlink()
     with pytest.raises(ValueError, match="pass heads"):
         nn.load_gpt2(tmp_path)
@@ -57,3 +60,20 @@ def test_what_it_cannot_know_or_do_is_refused(tmp_path):
     write_arrays(tmp_path / "model.safetensors", {"other": np.ones(2)})
     with pytest.raises(ValueError, match=r"has no wte\.weight"):
         nn.load_gpt2(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil", "cause"),
+    [
+        ("wte.weight", lambda x: x * np.nan, "holds NaN"),
+        ("wpe.weight", np.ravel, r"has shape \(108,\)"),
+        ("h.0.attn.c_attn.bias", lambda x: x[1:], r"has shape \(35,\)"),
+        ("h.1.mlp.c_fc.weight", lambda x: x.astype(np.int8), "has dtype int8"),
+    ],
+)
+def test_a_bad_array_is_named(tmp_path, name, spoil, cause):
+    saved_gpt2(tmp_path)
+    arrays = read_arrays(tmp_path / "model.safetensors")
+    write_arrays(tmp_path / "bad.safetensors", arrays | {f"transformer.{name}": spoil(arrays[f"transformer.{name}"])})
+    with pytest.raises(ValueError, match=f"{name} .*{cause}"):
+        nn.load_gpt2(tmp_path / "bad.safetensors")

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from attngrad.arguments import FLOAT_DTYPES
 from attngrad.files import read_arrays
 from attngrad.nn.gpt import GPT, GPTConfig
 
@@ -30,6 +31,7 @@ def load_gpt2(path: str | Path, *, dtype: DTypeLike = np.float32, **settings: An
     """
     path = Path(path, "model.safetensors") if Path(path).is_dir() else Path(path)
     arrays = read_arrays(path)
+    _check_arrays(path, arrays)
     try:
         weights = from_gpt2_names(arrays)
         (vocab, width), length = weights["tokens.W"].shape, len(weights["positions.W"])
@@ -40,7 +42,7 @@ def load_gpt2(path: str | Path, *, dtype: DTypeLike = np.float32, **settings: An
         raise ValueError(f"{path} does not hold GPT-2's weights: it has no {error.args[0]}") from None
     if clashing := [name for name in found if settings.get(name, found[name]) != found[name]]:
         raise ValueError(f"{clashing[0]} is {settings[clashing[0]]}, but the weights have {found[clashing[0]]}")
-    chosen = _read_config(path.with_name("config.json")) | found | settings
+    chosen = _read_config(path.with_name("config.json"), found["layers"]) | found | settings
     if "heads" not in chosen and width % _HEAD_SIZE:
         raise ValueError(f"there is no config.json beside {path} to give the number of heads; pass heads")
     model = GPT(GPTConfig(**{"heads": width // _HEAD_SIZE} | chosen), dtype=dtype)
@@ -66,7 +68,22 @@ def from_gpt2_names(arrays: dict[str, NDArray]) -> dict[str, NDArray]:
     return ours
 
 
-def _read_config(path: Path) -> dict[str, Any]:
+def _check_arrays(path: Path, arrays: dict[str, NDArray]) -> None:
+    for name, array in arrays.items():
+        module, _, kind = name.rpartition(".")
+        layer = module.rpartition(".")[2]
+        if kind not in ("weight", "bias") or layer == "attn":  # old files keep a causal mask there
+            continue
+        rank = 1 if kind == "bias" or layer.startswith("ln_") else 2
+        if array.ndim != rank or (layer == "c_attn" and array.shape[-1] % 3):
+            raise ValueError(f"{path} does not hold GPT-2's weights: {name} has shape {array.shape}")
+        if array.dtype.name not in FLOAT_DTYPES:
+            raise ValueError(f"{name} in {path} has dtype {array.dtype}; expected floats, not quantized weights")
+        if not np.isfinite(array).all():
+            raise ValueError(f"{name} in {path} holds NaN or infinity")
+
+
+def _read_config(path: Path, layers: int) -> dict[str, Any]:
     if not path.exists():
         return {}
     try:
@@ -76,8 +93,10 @@ def _read_config(path: Path) -> dict[str, Any]:
     for name, value in _ASSUMED.items():
         if config.get(name, value) != value:
             raise ValueError(f"{path} sets {name} to {config[name]!r}; only {value!r} is supported")
+    if config.get("n_layer", layers) != layers:
+        raise ValueError(f"{path} sets n_layer to {config['n_layer']!r}, but the weights have {layers} layers")
     activation = config.get("activation_function", "gelu_new")
-    if activation not in _ACTIVATIONS:
+    if str(activation) not in _ACTIVATIONS:
         raise ValueError(
             f"{path} sets activation_function to {activation!r}; expected one of {', '.join(_ACTIVATIONS)}"
         )
