@@ -102,3 +102,14 @@ def test_bad_input(argv, message, folder, capsys):
     np.savez("inputs.npz", **dict.fromkeys(("q", "k", "v", "dout"), np.ones((2, 3))))
     assert main(["check", *argv]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_a_file_without_a_head_axis_keeps_its_batch(folder):
+    rng = np.random.default_rng(0)
+    q, k, v, dout = rng.standard_normal((4, 3, 1, 9, 5), np.float32)
+    bias, key_mask = rng.standard_normal((3, 1, 9, 9), np.float32), rng.random((3, 9)) < 0.7
+    steps = reference.attention_forward(q, k, v, bias=bias, key_mask=key_mask, dropout=0.5, seed=1)
+    back = reference.attention_backward(dout, steps)
+    arrays = {"q": q, "k": k, "v": v, "dout": dout, "bias": bias, "out": steps.O, "dk": back.dK, "dbias": back.dbias}
+    write_arrays(folder / "a.npz", {name: x[:, 0] for name, x in arrays.items()} | {"key_mask": key_mask})
+    assert main(["check", "a.npz", "--layout", "bld", "--dropout", "0.5", "--seed", "1"]) == 0

@@ -6,7 +6,7 @@ import io
 import sys
 from collections.abc import Sequence
 
-FINE, NEGATIVE_VERDICT, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
+from attngrad.cli.status import BAD_INPUT, INTERRUPTED
 
 COMMANDS = {
     "run": "run attention forward and backward, and check it against the reference",

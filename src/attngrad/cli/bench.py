@@ -14,8 +14,8 @@ from attngrad.arguments import FLOAT_DTYPES
 from attngrad.bench.chart import check_chart, draw_chart
 from attngrad.bench.groups import Entry, Group
 from attngrad.bench.measurement import PEERS
-from attngrad.cli import FINE
 from attngrad.cli.display import console, print_json, table
+from attngrad.cli.status import FINE
 from attngrad.extras import require
 
 _TITLES = {"torch": "PyTorch", "jax": "JAX", "numpy": "NumPy"}

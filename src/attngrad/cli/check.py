@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from attngrad.arguments import FLOAT_DTYPES, check_like, type_name
 from attngrad.check import Report, check_attention, check_gradients, check_results
 from attngrad.check.attention import checked_layout
-from attngrad.cli import FINE, NEGATIVE_VERDICT
 from attngrad.cli.attention_file import ARRAY_OPTIONS, RESULTS, add_option_flags, flag_options, read_attention_file
 from attngrad.cli.display import flag_name, print_json
+from attngrad.cli.status import FINE, NEGATIVE_VERDICT
 from attngrad.files import ARRAY_SUFFIXES
 
 _FOR_FUNCTIONS = ("backward", "library", "device", "head_sizes", "length_multiple", "names", "skip", "strict")
@@ -80,20 +80,25 @@ def _check_file(arguments: argparse.Namespace) -> Report:
             raise ValueError("a file's kernel worked in one dtype, but --dtypes has several")
         arrays = {name: _rounded(name, array, dtype) for name, array in arrays.items()}
     arrays |= call.results
+    options: dict[str, Any] = dict(call.options)
     if arguments.layout:
         layout = checked_layout(arguments.layout)
         for name in arrays.keys() - {"dbias", "dsinks"}:
             arrays[name] = _in_our_layout(name, arrays[name], layout)
+        if "b" in layout and "h" not in layout:  # without an axis for its one head, the batch would be taken for heads
+            arrays, options = _with_head_axis(arrays), _with_head_axis(options)
     q, k, v, dout = (arrays.pop(name) for name in ("q", "k", "v", "dout"))
-    return check_results(q, k, v, dout, arrays, **call.options)
+    return check_results(q, k, v, dout, arrays, **options)
 
 
 @np.errstate(over="ignore")  # the report speaks of inputs that are not finite
 def _rounded(name: str, array: NDArray, dtype: str) -> NDArray:
-    check_like(
-        name, array, array.shape, name
-    )  # integers may be a half precision's raw bits, which a cast would misread
+    check_like(name, array, array.shape, name)  # integers may be raw bits, which a cast would misread
     return array.astype(dtype)
+
+
+def _with_head_axis(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: x[:, None] if isinstance(x, np.ndarray) and x.ndim == 3 else x for name, x in values.items()}
 
 
 def _in_our_layout(name: str, array: NDArray, layout: str) -> NDArray:

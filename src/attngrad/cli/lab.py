@@ -6,7 +6,7 @@ import threading
 import webbrowser
 from typing import Any
 
-from attngrad.cli import FINE
+from attngrad.cli.status import FINE
 from attngrad.lab.server import address, listen
 
 USUAL_PORT = 8642

@@ -6,8 +6,9 @@ from dataclasses import fields
 from typing import Any
 
 from attngrad import memory
-from attngrad.cli import FINE, NEGATIVE_VERDICT, memory_report
+from attngrad.cli import memory_report
 from attngrad.cli.display import print_json
+from attngrad.cli.status import FINE, NEGATIVE_VERDICT
 from attngrad.memory.plan import CHOICES, OPTIMIZERS, PRECISIONS, Plan
 
 _SHAPE = "layers", "heads", "width", "vocab", "kv_heads", "hidden", "dropout", "textbook"

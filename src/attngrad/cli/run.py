@@ -12,7 +12,6 @@ import attngrad
 from attngrad.arguments import NUMPY, check_like, prepare
 from attngrad.bench import Case, interleaved
 from attngrad.bench.timing import seconds_a_call
-from attngrad.cli import FINE, NEGATIVE_VERDICT
 from attngrad.cli.attention_file import (
     ARRAY_OPTIONS,
     RESULTS,
@@ -22,6 +21,7 @@ from attngrad.cli.attention_file import (
     read_attention_file,
 )
 from attngrad.cli.display import console, print_json, table
+from attngrad.cli.status import FINE, NEGATIVE_VERDICT
 from attngrad.files import check_destination, write_arrays
 from attngrad.problem import Problem
 from attngrad.reference.accuracy import expected_results

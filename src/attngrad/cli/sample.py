@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
-from attngrad.cli import FINE
 from attngrad.cli.display import print_json
+from attngrad.cli.status import FINE
 from attngrad.nn import Checkpoint
 from attngrad.nn.checks import check_count
 from attngrad.nn.text import normalized

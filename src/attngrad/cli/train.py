@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from attngrad import memory
-from attngrad.cli import FINE, INTERRUPTED
 from attngrad.cli.display import console, print_json
+from attngrad.cli.status import FINE, INTERRUPTED
 from attngrad.cli.train_loop import PLOT_NAME, train
 from attngrad.nn import GPT, Alphabet, Checkpoint, GPTConfig, Recipe, Trainer
 from attngrad.nn.checkpoint import FILE_NAME
