@@ -9,9 +9,10 @@ import torch
 
 from attngrad import backends
 from attngrad.arguments import NUMPY, prepare
+from attngrad.blockwise import blocks
 from attngrad.layout import NUMPY_ALLOCATOR
 from attngrad.passes import CURVATURE, FORWARD, TANGENT, Call, split
-from attngrad.torch import blocks, passes
+from attngrad.torch import passes
 from tests.conformance.cases import LAYOUTS, OPTIONS, Case, Shape, generator, pick, random_case
 from tests.conformance.interfaces import as_tensor
 

@@ -11,7 +11,7 @@ _MODULES = {"reference": "attngrad.reference.backend", "cpu": "attngrad.cpu", "t
 _HIGHER_MODULES = {
     "reference": "attngrad.reference.higher_backend",
     "cpu": "attngrad.cpu.higher",
-    "triton": "attngrad.torch.blockwise",
+    "triton": "attngrad.blockwise.passes",
 }
 
 

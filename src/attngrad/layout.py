@@ -1,4 +1,4 @@
-"""The dtypes and memory order of results."""
+"""The shapes, dtypes and memory order of results."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -36,6 +36,14 @@ def empty_like(model: Array, last: int, dtype: np.dtype) -> Array:
     if last == model.shape[-1] and 0 not in model.strides:
         return np.empty_like(model, dtype, subok=False)  # the same as below, and quicker
     return np.ndarray(shape, dtype, strides=[step * dtype.itemsize for step in strides_like(shape, model.strides)])
+
+
+def sum_to_shape(gradient: Array, shape: tuple[int, ...]) -> Array:
+    """Undoes broadcasting: a value that was used in many places collects the gradient of each."""
+    rank = max(gradient.ndim, len(shape))
+    gradient = gradient.reshape((1,) * (rank - gradient.ndim) + gradient.shape)
+    repeated = tuple(axis for axis, size in enumerate((1,) * (rank - len(shape)) + shape) if size == 1)
+    return gradient.sum(axis=repeated, keepdims=True).reshape(shape)
 
 
 class Allocator(NamedTuple):

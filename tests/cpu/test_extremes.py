@@ -33,3 +33,11 @@ def test_arguments_that_would_be_misread_are_refused():
         attngrad.attention(q, np.ma.array(q), q)
     with pytest.raises(TypeError, match="bias is a masked array"):
         attngrad.attention(q, q, q, bias=np.ma.zeros((3, 3)))
+
+
+@pytest.mark.filterwarnings("error")
+def test_gradients_that_overflow_half_precision_are_infinite_without_a_warning():
+    q, v = np.zeros((2, 50, 4), np.float16), np.full((2, 50, 4), 100, np.float16)
+    results = CPU(q, q, v, dout=v, sinks=np.full(2, 4, np.float16), bias=np.zeros((1, 1), np.float16))
+    assert np.isneginf(results["dsinks"]).all()
+    assert np.isposinf(results["dbias"]).all()

@@ -6,7 +6,8 @@ import pytest
 import torch
 from transformers import DynamicCache
 
-from attngrad.transformers import attention, fallback, notices
+from attngrad.torch import adapter
+from attngrad.transformers import fallback, notices
 from tests.transformers.tiny import assert_same, batch, build, outputs, results
 
 DECODERS = ["gpt2", "llama", "gemma2", "gpt_oss", "llama4_text"]
@@ -87,7 +88,7 @@ def test_a_model_that_bypasses_the_interface_is_right_and_told_once(name):
 
 @pytest.mark.parametrize("name", ["llama4_text", "gemma2", "gpt_oss", "modernbert", "t5"])
 def test_a_device_without_a_kernel_is_right_and_told_once(name, monkeypatch, kernel_calls):
-    monkeypatch.delitem(attention.FUSED_BACKENDS, "cpu")
+    monkeypatch.delitem(adapter.FUSED_BACKENDS, "cpu")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         ours = results(build(name), **batch(name, "left"))

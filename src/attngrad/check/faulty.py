@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
+from attngrad.layout import sum_to_shape
 from attngrad.reference import attention
 from attngrad.reference.attention import BackwardSteps, ForwardSteps, backward
 from attngrad.reference.multihead import (
@@ -17,7 +18,7 @@ from attngrad.reference.multihead import (
     split_heads,
     weight_gradient,
 )
-from attngrad.reference.tables import sum_groups, sum_to_shape
+from attngrad.reference.tables import sum_groups
 
 Forms = Iterator[BackwardSteps]
 LayerForms = Iterator[dict[str, NDArray]]  # the gradients of X, Wq, Wk, Wv and Wo

@@ -44,14 +44,19 @@ def _enter(launch: int) -> None:
     restore_mode(mode)
 
 
+def record_of(tuple_type: Any) -> tuple[Any, str]:
+    """For a NamedTuple of ints and floats: the type that compiled code reads it as, and its `struct` format."""
+    codes = {name: "d" if kind is float else "q" for name, kind in tuple_type.__annotations__.items()}
+    return numba.from_dtype(np.dtype(list(codes.items()), align=True)), "".join(codes.values())
+
+
 @functools.cache
 def _build(body: Any, plan_type: Any, dtype: np.dtype) -> tuple[Any, str]:
-    codes = {name: "d" if kind is float else "q" for name, kind in plan_type.__annotations__.items()}
-    record = numba.from_dtype(np.dtype(list(codes.items()), align=True))
+    record, codes = record_of(plan_type)
     constants = {"_BODY": body, "_RECORD": record, "_LIKE": dtype.type(0)}
     label = f"{dtype} {body.__name__}"
     function = entry_point(_enter, numba.void(numba.int64), label, source=body.py_func, announce=True, **constants)
-    return function, "".join(codes.values())
+    return function, codes
 
 
 @functools.cache

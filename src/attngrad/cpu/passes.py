@@ -11,9 +11,8 @@ from attngrad.cpu.launcher import make_plan, run
 from attngrad.cpu.pages import ask_for_huge_pages, expect_large_arrays
 from attngrad.cpu.plan import QUERY_TILE, Plan
 from attngrad.cpu.turns import slot_size
-from attngrad.layout import wide_dtype
+from attngrad.layout import sum_to_shape, wide_dtype
 from attngrad.problem import Array, Forward, Gradients, Problem
-from attngrad.reference.tables import sum_to_shape
 
 _ENOUGH_TASKS = 64
 _SHORTEST_SPLIT = 1024

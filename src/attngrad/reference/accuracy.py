@@ -17,10 +17,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attngrad.arguments import Options
-from attngrad.layout import wide_dtype
+from attngrad.layout import sum_to_shape, wide_dtype
 from attngrad.reference.attention import ForwardSteps, attention_backward, attention_forward, forward
 from attngrad.reference.softmax import softmax
-from attngrad.reference.tables import sum_groups, sum_to_shape
+from attngrad.reference.tables import sum_groups
 
 
 class Expected(NamedTuple):

@@ -15,9 +15,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from attngrad.arguments import NUMPY, Options, check_like, prepare
-from attngrad.layout import wide_dtype
+from attngrad.layout import sum_to_shape, wide_dtype
 from attngrad.reference.softmax import row_statistics, softmax
-from attngrad.reference.tables import Tables, per_query_head, sum_groups, sum_to_shape, write_out
+from attngrad.reference.tables import Tables, per_query_head, sum_groups, write_out
 
 
 @dataclass(frozen=True)

@@ -15,9 +15,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from attngrad.layout import sum_to_shape
 from attngrad.problem import Gradients, Tangents
 from attngrad.reference.attention import ForwardSteps, backward
-from attngrad.reference.tables import per_query_head, sum_groups, sum_to_shape
+from attngrad.reference.tables import per_query_head, sum_groups
 
 
 @dataclass(frozen=True)

@@ -65,14 +65,6 @@ def write_out(problem: Problem, dtype: DTypeLike, plain_tables: bool = False) ->
     )
 
 
-def sum_to_shape(gradient: NDArray, shape: tuple[int, ...]) -> NDArray:
-    """Undoes broadcasting: a value that was used in many places collects the gradient of each."""
-    rank = max(gradient.ndim, len(shape))
-    gradient = gradient.reshape((1,) * (rank - gradient.ndim) + gradient.shape)
-    repeated = tuple(axis for axis, size in enumerate((1,) * (rank - len(shape)) + shape) if size == 1)
-    return gradient.sum(axis=repeated, keepdims=True).reshape(shape)
-
-
 def per_query_head(x: NDArray, Q: NDArray, tables: Tables) -> NDArray:
     """An array like K or V, with each head repeated for every query head in its group, and zeros for padding."""
     if x.shape[:-2] != Q.shape[:-2]:

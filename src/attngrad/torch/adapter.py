@@ -15,7 +15,7 @@ from attngrad.problem import Forward, Problem
 from attngrad.torch.dispatch import attention
 
 _DEVICE_BACKENDS = {"cpu": "cpu", "cuda": "triton", "meta": "cpu"}  # on "meta" nothing runs
-# Those that are installed. A drop-in passes calls on other devices to PyTorch.
+# Those that are installed.
 FUSED_BACKENDS = {kind: name for kind, name in _DEVICE_BACKENDS.items() if name != "triton" or find_spec("triton")}
 
 
@@ -43,6 +43,17 @@ def checked(q: Tensor, k: Tensor, v: Tensor, backend: str | None, options: Optio
     problem = prepare(TORCH, q, k, v, **options)
     _check_tensors(problem, device)
     return _DEVICE_BACKENDS[kind] if backend is None else _check_backend(backend, device), problem
+
+
+def unserved(q: Tensor, v: Tensor) -> str | None:
+    """What no installed kernel serves about this call, which a drop-in then hands to PyTorch."""
+    if ("cpu" if q.is_cpu else q.device.type) not in FUSED_BACKENDS:
+        return "CUDA without triton (pip install triton)" if q.is_cuda else f"{q.device.type} devices"
+    if not q.is_cuda:
+        return None
+    from attngrad import gpu
+
+    return gpu.unserved(q, v)
 
 
 def autocast(x: Any) -> Any:

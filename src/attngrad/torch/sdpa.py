@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from attngrad.arguments import MAX_HEAD_SIZE, Options
-from attngrad.torch.adapter import FUSED_BACKENDS, attend
-from attngrad.torch.lengths import exporting
+from attngrad.torch.adapter import attend, unserved
+from attngrad.torch.tracing import exporting
 
 _pytorch_attention = torch._C._nn.scaled_dot_product_attention
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -90,19 +90,12 @@ def _served(query: Any, key: Any, value: Any, mask: Any) -> bool:
         and (mask is None or (_is_plain(mask) and (mask.dtype == torch.bool or mask.dtype in _DTYPES)))
         and not torch.jit.is_tracing()
         and not exporting()
-        and query.device.type in FUSED_BACKENDS
         and query.dtype in _DTYPES
         and min(query.ndim, key.ndim, value.ndim) >= 2
         and 0 < query.shape[-1] <= MAX_HEAD_SIZE
         and 0 < value.shape[-1] <= MAX_HEAD_SIZE
-        and (not query.is_cuda or _gpu_serves(query, value))
+        and unserved(query, value) is None
     )
-
-
-def _gpu_serves(query: Tensor, value: Tensor) -> bool:
-    from attngrad.gpu import unserved
-
-    return unserved(query, value) is None
 
 
 def _is_plain(tensor: Any) -> bool:

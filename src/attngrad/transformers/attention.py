@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from attngrad.arguments import Options
-from attngrad.torch.adapter import FUSED_BACKENDS, attend
-from attngrad.torch.lengths import exporting
+from attngrad.torch.adapter import attend, unserved
+from attngrad.torch.tracing import exporting
 from attngrad.transformers import fallback
 from attngrad.transformers.documents import Packing
 from attngrad.transformers.models import eager_ignores, is_eager_only
@@ -90,8 +90,8 @@ def _check_ignorable(module: torch.nn.Module, name: str, mask: Any) -> None:
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, options: Options) -> Tensor:
-    if (unserved := _unserved(query, value)) is not None:
-        warn_once(f"attngrad has no kernel for {unserved}, so attention is not accelerated")
+    if (what := unserved(query, value)) is not None:
+        warn_once(f"attngrad has no kernel for {what}, so attention is not accelerated")
         return fallback.attend(query, key, value, sinks, options)
     if exporting() or torch.jit.is_tracing():  # the graph must run without us
         return fallback.attend(query, key, value, sinks, options)
@@ -101,13 +101,3 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, opt
     # A sink for each query, (B, H, Lq, 1): the keys keep the share sum / (sum + exp(sink)) of their weights.
     out, lse = attend(query, key, value, True, None, options)
     return out * torch.sigmoid(lse[..., None] - sinks).to(out.dtype)
-
-
-def _unserved(query: Tensor, value: Tensor) -> str | None:
-    if query.device.type not in FUSED_BACKENDS:
-        return "CUDA without triton (pip install triton)" if query.is_cuda else f"{query.device.type} devices"
-    if not query.is_cuda:
-        return None
-    from attngrad.gpu import unserved
-
-    return unserved(query, value)

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attngrad.torch.lengths import exporting, readable, sequence_ids
+from attngrad.torch.lengths import sequence_ids
+from attngrad.torch.tracing import exporting, readable
 
 Ids = tuple[Tensor, Tensor]
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 
-from attngrad.torch.lengths import readable
+from attngrad.torch.tracing import readable
 from attngrad.transformers import documents
 from attngrad.transformers.documents import Packing, Tokens
 from attngrad.transformers.notices import warn_of_other_layers

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import masking_utils
 
-from attngrad.torch.lengths import readable
+from attngrad.torch.tracing import readable
 from attngrad.transformers import documents
 from attngrad.transformers.mask import Placement
 from attngrad.transformers.models import NAME

@@ -20,7 +20,16 @@ from attngrad.cpu.ir.lanes import Real
 from attngrad.cpu.ir.storage import SIZE_BITS, read_lanes, read_number, write
 from attngrad.cpu.ir.system import call_address, free, local_word, record_at
 from attngrad.cpu.ir.tile import Pointer, Tile, address_of, load, pointer_at, size_of, store, tile_of
-from attngrad.cpu.kernel import allocate, claim_task, claim_thread_number, extra_words, launch, round_up, take
+from attngrad.cpu.kernel import (
+    allocate,
+    claim_task,
+    claim_thread_number,
+    extra_words,
+    launch,
+    record_of,
+    round_up,
+    take,
+)
 from attngrad.cpu.ndarray import describe
 from attngrad.cpu.threads import thread_count
 from attngrad.layout import wide_dtype
@@ -115,12 +124,11 @@ def _enter(address: int) -> None:
 
 @functools.cache
 def _compile(formula: Any, settings_type: Any, count: int, dtype: np.dtype) -> tuple[Any, struct.Struct]:
-    codes = {name: "d" if kind is float else "q" for name, kind in settings_type.__annotations__.items()}
-    record = numba.from_dtype(np.dtype(list(codes.items()), align=True))
+    record, codes = record_of(settings_type)
     constants = {"_FORMULA": inlined(formula), "_RECORD": record, "_LIKE": dtype.type(0), "_COUNT": count}
     label = f"{dtype}{formula.__name__}"
     function = entry_point(_enter, numba.void(numba.int64), label, source=formula, announce=False, **constants)
-    return function, struct.Struct("".join(codes.values()))
+    return function, struct.Struct(codes)
 
 
 @compiled

@@ -67,6 +67,8 @@ def _attention(
         )
     if problem.seed is not None:  # each rank drew one, which kept their generators in step; all use the first's
         problem = problem._replace(seed=problem.seed.new_tensor(agreement.of_ranks[0]["seed"]))
+    if q.is_cuda:  # every rank must join NCCL's first operation, and under a window some have nothing to send
+        torch.distributed.all_reduce(q.new_zeros(1), group=group)
     out, lse = _RingAttention.apply(name, schedule, group, *problem[1:])
     return as_returned(Forward(out, None, None, lse if return_lse else None), q.ndim == 2)
 

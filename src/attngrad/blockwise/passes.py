@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attngrad.blockwise.blocks import Block, blocks, per_query_head
 from attngrad.problem import Gradients, Problem, Tangents
-from attngrad.torch.blocks import Block, blocks, per_query_head
 
 
 def tangent(
