@@ -34,7 +34,8 @@ def draw_chart(path: Path, measurements: Sequence[Measurement], limit_gflops: fl
         bars = axes.barh(
             rows + (index - (len(rates) - 1) / 2) * height, values, height, color=_COLOURS[name], label=name
         )
-        axes.bar_label(bars, fmt="%.0f", padding=2, fontsize=7)
+        labels = [_label(name, value, measured) for value, measured in zip(values, measurements, strict=True)]
+        axes.bar_label(bars, labels, padding=2, fontsize=8, bbox={"color": "white", "pad": 0})
     axes.axvline(limit_gflops, color="black", linestyle="--", linewidth=1, label="NumPy's float32 matrix product")
     axes.set_yticks(rows, [measured.case for measured in measurements])
     axes.set(title=title, xlabel="GFLOP/s on the visible scores", ylim=(len(rows) - 0.5, -0.5))
@@ -42,3 +43,9 @@ def draw_chart(path: Path, measurements: Sequence[Measurement], limit_gflops: fl
     figure.legend(loc="outside lower center", ncols=4, frameon=False)
     with replacing(path) as draft:
         figure.savefig(draft, dpi=130)
+
+
+def _label(name: str, gflops: float, measured: Measurement) -> str:
+    if name in measured.peers:
+        return f"{gflops:.0f}, {measured.peers[name].speedup:.1f}× our time"
+    return f"{gflops:.0f}" if name == "attngrad" else ""

@@ -13,6 +13,7 @@ from attngrad.cpu.ir.tile import Pointer, Tile, part, store, transpose_square
 from attngrad.cpu.kernel import CACHE_LINE, round_up, take
 
 _MOST_LINES = 4096  # a quarter of a small second-level cache
+_SHORT_ROW = 4  # lines; such rows are listed a vector of rows at a time, and longer ones fetch better in order
 
 
 class Table(NamedTuple):
@@ -116,8 +117,9 @@ def expect_rows(lines: Pointer, table: Table, first_row: int, rows: int, first_c
     count, span = max(lines[0], 0), columns * table.column_step
     if table.group == 1 and table.row_step == span:  # one run of memory
         span, rows = span * rows, min(rows, 1)
-    while table.group == 1 and rows >= LANES and count + LANES * (span // CACHE_LINE + 2) <= _MOST_LINES:
-        rows -= LANES  # one line of each of these rows at a time
+    short = table.group == 1 and span <= _SHORT_ROW * CACHE_LINE
+    while short and rows >= LANES and count + LANES * (_SHORT_ROW + 1) <= _MOST_LINES:
+        rows -= LANES
         start = cell(table, first_row + rows, first_column)
         slack = CACHE_LINE - 1 if table.row_step % CACHE_LINE else start % CACHE_LINE
         for offset in range(0, span + slack, CACHE_LINE):
