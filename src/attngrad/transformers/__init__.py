@@ -2,8 +2,8 @@
 
 from attngrad.extras import require
 
+require("transformers", "attngrad.transformers")  # first, because its extra brings both
 require("torch", "attngrad.transformers")
-require("transformers", "attngrad.transformers")
 
 from attngrad.transformers.registration import register  # noqa: E402
 
