@@ -116,6 +116,55 @@ def test_layers_that_mix_tokens_outside_attention_are_told_of_once(how, monkeypa
     assert sum("(linear_attention) that mix or select tokens" in str(it.message) for it in recwarn) == 1
 
 
+SOURCE = torch.randn(1, sum(LENGTHS), 24, generator=torch.Generator().manual_seed(1))  # as long as the target
+REAL = (torch.arange(sum(LENGTHS)) < 9).long()[None]
+PADDED = {"attention_mask": REAL, "position_ids": (REAL.cumsum(1) - 1) * REAL}
+
+
+@pytest.mark.parametrize("source_mask", [None, REAL], ids=["whole", "padded"])
+@pytest.mark.parametrize("name", ["bert", "gpt2"])
+@torch.no_grad()
+def test_the_marks_of_a_target_say_nothing_of_its_source(name, source_mask):
+    ours, eager = (build(name, x, is_decoder=True, add_cross_attention=True) for x in ("attngrad", "eager"))
+    source = {"encoder_hidden_states": SOURCE, "encoder_attention_mask": source_mask}
+    apart = torch.cat([outputs(eager, input_ids=x[None], **source) for x in DOCUMENTS], 1)
+    assert_same({"out": outputs(ours, **packed(), **source)}, {"out": apart})
+    inputs = packed() | PADDED | source
+    assert_same({"out": outputs(ours, **inputs)}, {"out": outputs(eager, **inputs)})
+
+
+@pytest.mark.parametrize("name", ["bart", "t5", "t5gemma"])
+def test_the_padding_of_a_source_begins_no_document_in_its_target(name):
+    inputs = packed() | PADDED | {"decoder_input_ids": packed()["input_ids"].flip(1)}
+    assert_same(results(build(name), **inputs), results(build(name, "eager"), **inputs))
+
+
+@pytest.mark.parametrize("mark", ["position_ids", "decoder_position_ids", "seq_idx"])
+@pytest.mark.parametrize("name", ["bart", "t5", "t5gemma"])
+def test_documents_that_would_meet_in_cross_attention_are_refused(name, mark):
+    inputs = packed(return_seq_idx=True)
+    ids = inputs["input_ids"]
+    with pytest.raises(ValueError, match=f"^{mark} marks several documents.*cross-attention"):
+        build(name)(ids, decoder_input_ids=ids, **{mark: inputs[mark.removeprefix("decoder_")]})
+
+
+@pytest.mark.filterwarnings("ignore:.*not accelerated")
+@pytest.mark.parametrize(
+    ("name", "option", "mark"),
+    [
+        *((name, "return_position_ids", "position_ids") for name in ("bloom", "mpnet", "deberta-v2")),
+        ("gpt_neo", "return_seq_idx", "seq_idx"),
+        ("bloom", "return_flash_attn_kwargs", "cu_seq_lens_q"),
+    ],
+)
+def test_documents_that_would_meet_in_a_models_own_attention_are_refused(name, option, mark):
+    model, marks = build(name), {"return_position_ids": False, option: True}
+    with pytest.raises(ValueError, match=f"^{mark} marks several documents.*code of its own"):
+        model(**packed(**marks))
+    one = packed(DOCUMENTS[:1], **marks)
+    assert_same(results(model, **one), results(build(name, "eager"), **one))
+
+
 def test_other_implementations_are_left_alone():
     model = build("modernbert")
     model.set_attn_implementation("eager")

@@ -11,6 +11,7 @@ _TEXT = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_to
 _WIDE = {"initializer_range": 0.2}  # scores far from zero, so that every option shows
 _DECODER = _ENCODER | _TEXT | _WIDE | {"num_key_value_heads": 2, "head_dim": 8}
 _GPT = _TEXT | _WIDE | {"n_embd": 24, "n_layer": 2, "n_head": 4}
+_BART = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 20, "init_std": 0.2}
 _EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 2}
 _CAUSAL, _PLAIN = "AutoModelForCausalLM", "AutoModel"
 
@@ -31,6 +32,8 @@ MODELS = {
     "mpnet": (_PLAIN, _ENCODER | _TEXT | _WIDE),
     "deberta-v2": (_PLAIN, _ENCODER | _TEXT | _WIDE),
     "vit": (_PLAIN, _ENCODER | _WIDE | {"image_size": 12, "patch_size": 4}),
+    "bart": ("AutoModelForSeq2SeqLM", _TEXT | _BART),
+    "t5gemma": ("AutoModelForSeq2SeqLM", _TEXT | {"encoder": _DECODER, "decoder": _DECODER}),
     "t5": (
         "AutoModelForSeq2SeqLM",
         _TEXT | {"d_model": 24, "d_kv": 5, "d_ff": 20, "num_layers": 2, "num_heads": 3, "decoder_start_token_id": 1},

@@ -10,7 +10,7 @@ from attngrad.torch.adapter import attend, unserved
 from attngrad.torch.tracing import exporting
 from attngrad.transformers import fallback
 from attngrad.transformers.documents import Packing
-from attngrad.transformers.models import eager_ignores, is_eager_only
+from attngrad.transformers.models import eager_ignores, is_cross_attention, is_eager_only
 from attngrad.transformers.notices import warn_once
 from attngrad.transformers.visibility import visibility
 
@@ -51,6 +51,7 @@ def attention_forward(
     seq_idx: Tensor | None = None,
     attngrad_seq_idx: Tensor | None = None,
     position_ids: Tensor | None = None,
+    attngrad_stray_positions: bool = False,
     output_attentions: bool | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
@@ -67,7 +68,9 @@ def attention_forward(
     causal = bool(getattr(module, "is_causal", False) if is_causal is None else is_causal)
     if causal and attention_mask is None and is_causal is None and is_eager_only(type(module)):
         causal = False  # no implementation reads this layer's flag, and some such flags are wrong
-    packing = Packing(cu_seq_lens_q, cu_seq_lens_k, attngrad_seq_idx if seq_idx is None else seq_idx, position_ids)
+    position_ids = None if attngrad_stray_positions else position_ids
+    seq_idx = attngrad_seq_idx if seq_idx is None else seq_idx
+    packing = Packing(cu_seq_lens_q, cu_seq_lens_k, seq_idx, position_ids, is_cross_attention(module))
     options = visibility(attention_mask, packing, causal, sliding_window, query, key)
     options = {**options, "scale": scaling, "dropout": dropout, "softcap": softcap}
     if position_bias is not None:

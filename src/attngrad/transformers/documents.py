@@ -18,6 +18,7 @@ class Packing(NamedTuple):
     cu_seq_lens_k: Tensor | None = None
     seq_idx: Tensor | None = None
     position_ids: Tensor | None = None
+    crossing: bool = False  # unless the layer is causal, its keys are another sequence's, however many they are
 
 
 class Tokens(NamedTuple):
@@ -41,7 +42,8 @@ def find(packing: Packing, tokens: Tokens, causal: bool) -> Ids | None:
             _from_lengths("cu_seq_lens_q", packing.cu_seq_lens_q, tokens, tokens.queries),
             _from_lengths("cu_seq_lens_k", packing.cu_seq_lens_k, tokens, tokens.keys),
         )
-    return _in_self_attention(packing, tokens) if causal or tokens.queries == tokens.keys else None
+    own_keys = causal or (tokens.queries == tokens.keys and not packing.crossing)
+    return _in_self_attention(packing, tokens) if own_keys else None
 
 
 def mark_cache(cache: Any, ids: Ids | None, tokens: Tokens) -> None:
@@ -115,6 +117,19 @@ def restarts(positions: Tensor, real: Tensor) -> Tensor:
     previous = positions.gather(1, before.clamp(min=0))
     lowest = torch.where(real, positions, positions.amax(1, keepdim=True)).amin(1, keepdim=True)
     return real & (before >= 0) & ((positions < previous) | (positions == lowest))
+
+
+def starts_of(positions: Any, padding: Any) -> Tensor | None:
+    """`restarts`, from the arguments of a model. None where they mark no documents."""
+    if not isinstance(positions, Tensor) or positions.ndim != 2 or positions.shape[1] < 2:
+        return None
+    if padding is None:
+        real = torch.ones_like(positions, dtype=torch.bool)
+    elif isinstance(padding, Tensor) and padding.ndim == 2 and padding.shape[1] >= positions.shape[1]:
+        real = padding[:, -positions.shape[1] :].to(positions.device, torch.bool)
+    else:  # a mask of the user's own has the last word
+        return None
+    return restarts(positions.expand(real.shape[0], -1) if positions.shape[0] == 1 else positions, real)
 
 
 def _earlier_documents(positions: Tensor, real_queries: Tensor, cached: Tensor, packed: Tensor | None) -> Tensor:

@@ -15,6 +15,26 @@ def namespaces(kind: type) -> list[dict[str, Any]]:
     return [vars(sys.modules[base.__module__]) for base in kind.__mro__ if base.__module__ in sys.modules]
 
 
+def forward_signature(kind: Any) -> inspect.FullArgSpec:
+    return inspect.getfullargspec(inspect.unwrap(kind.forward))
+
+
+def arguments_by_name(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {**dict(zip(_positional_names(type(model)), args, strict=False)), **kwargs} if args else kwargs
+
+
+@torch.compiler.assume_constant_result
+def _positional_names(kind: type) -> tuple[str, ...]:
+    return tuple(forward_signature(kind).args[1:])
+
+
+def is_cross_attention(layer: torch.nn.Module) -> bool:
+    """The interface does not say. Models tell by the class, by a flag, or by a decoder's layer that is not causal."""
+    flags = vars(layer)  # getattr is slow for a name that a module lacks
+    sees_ahead_in_decoder = flags.get("is_decoder") and not flags.get("is_causal")
+    return bool("Cross" in type(layer).__name__ or flags.get("is_cross_attention") or sees_ahead_in_decoder)
+
+
 @torch.compiler.assume_constant_result
 def eager_ignores(layer: type, argument: str) -> bool:
     """Whether a layer has an eager attention function, and that makes no use of a keyword argument."""

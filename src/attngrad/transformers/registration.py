@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-from attngrad.transformers import positions
+from attngrad.transformers import positions, refusals
 from attngrad.transformers.attention import attention_forward
 from attngrad.transformers.mask import build_mask
 from attngrad.transformers.models import NAME, namespaces
@@ -31,12 +31,14 @@ def _watch_construction() -> None:
         if name == NAME:
             _keep_own_layers(model)
             positions.pass_to_layers(model)
+            refusals.guard_cross_attention(model)
         return name
 
     @functools.wraps(finish)
     def post_init(model: Any, *args: Any, **kwargs: Any) -> None:
         finish(model, *args, **kwargs)
         if model.config._attn_implementation == NAME and _bypasses_interface(model):
+            refusals.guard_own_attention(model)
             warn_once(
                 f"{model.config.model_type} computes attention without transformers' attention interface, so it is "
                 "not accelerated by attngrad; its results are unchanged"
