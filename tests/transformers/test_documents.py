@@ -116,6 +116,12 @@ def test_layers_that_mix_tokens_outside_attention_are_told_of_once(how, monkeypa
     assert sum("(linear_attention) that mix or select tokens" in str(it.message) for it in recwarn) == 1
 
 
+def test_so_are_embeddings_that_read_their_neighbours(monkeypatch):
+    monkeypatch.setattr(notices, "_warned", set())
+    with pytest.warns(UserWarning, match="trigram embeddings"):
+        build("mobilebert", embedding_size=8, intra_bottleneck_size=16)(**packed())
+
+
 SOURCE = torch.randn(1, sum(LENGTHS), 24, generator=torch.Generator().manual_seed(1))  # as long as the target
 REAL = (torch.arange(sum(LENGTHS)) < 9).long()[None]
 PADDED = {"attention_mask": REAL, "position_ids": (REAL.cumsum(1) - 1) * REAL}

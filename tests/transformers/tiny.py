@@ -29,6 +29,7 @@ MODELS = {
     "gpt_neo": (_CAUSAL, _TEXT | {"hidden_size": 32, "num_layers": 2, "attention_types": [[["global", "local"], 1]]}),
     "bert": (_PLAIN, _ENCODER | _TEXT | _WIDE),
     "modernbert": (_PLAIN, _ENCODER | _TEXT | {"local_attention": 4, "cls_token_id": 1, "sep_token_id": 2}),
+    "mobilebert": (_PLAIN, _ENCODER | _TEXT),
     "mpnet": (_PLAIN, _ENCODER | _TEXT | _WIDE),
     "deberta-v2": (_PLAIN, _ENCODER | _TEXT | _WIDE),
     "vit": (_PLAIN, _ENCODER | _WIDE | {"image_size": 12, "patch_size": 4}),

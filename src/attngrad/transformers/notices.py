@@ -19,7 +19,10 @@ def warn_once(message: str) -> None:
 
 def warn_of_other_layers(config: Any) -> None:
     """To be called on a packed batch."""
-    if kinds := sorted(set(getattr(config, "layer_types", None) or ()) - _KEPT_APART):
+    kinds = sorted(set(getattr(config, "layer_types", None) or ()) - _KEPT_APART)
+    if getattr(config, "trigram_input", False):
+        kinds.append("trigram embeddings")
+    if kinds:
         warn_once(
             f"the batch is packed, and {config.model_type} has layers ({', '.join(kinds)}) that mix or select tokens "
             "outside attention, where attngrad cannot keep documents apart. Unless those layers do so themselves, each "
