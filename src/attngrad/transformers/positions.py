@@ -19,6 +19,7 @@ seen_by_masks: set[str] = set()  # the model types that have shown position ids 
 def pass_to_masks() -> None:
     """transformers looks for documents only when there is neither a cache nor padding."""
     preprocess = masking_utils._preprocess_mask_arguments
+    restarts_chunks = hasattr(masking_utils, "remap_positions_for_packed_sequence")  # 5.17 does not
 
     def with_positions(config: Any, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
         results = preprocess(config, *args, **kwargs)
@@ -27,7 +28,10 @@ def pass_to_masks() -> None:
         cache, position_ids, found_documents, q_offset = args[2], args[3], results[2], results[5]
         if readable(position_ids):
             seen_by_masks.add(config.model_type)
-        return (*results[:5], Placement(q_offset, position_ids, found_documents is not None, cache), *results[6:])
+        if not restarts_chunks and getattr(config, "attention_chunk_size", None):
+            found_documents = None  # so Mask finds them, and begins the chunks anew with each
+        placement = Placement(q_offset, position_ids, found_documents is not None, cache)
+        return (*results[:2], found_documents, *results[3:5], placement, *results[6:])
 
     masking_utils._preprocess_mask_arguments = with_positions
 
