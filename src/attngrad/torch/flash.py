@@ -130,8 +130,8 @@ def _attend_in_turn(
     q: Tensor, k: Tensor, v: Tensor, q_ends: Tensor, k_ends: Tensor, slopes: Tensor, with_lse: bool, options: Options
 ) -> tuple[Any, Any]:
     """One call a sequence, as each has its own slopes. The queries past the last sequence get one with no keys."""
-    q_parts = q.split(_sizes(q_ends, q))
-    k_parts, v_parts = ((*x.split(_sizes(k_ends, x))[:-1], x[:0]) for x in (k, v))
+    q_parts, k_sizes = q.split(_sizes(q_ends, q)), _sizes(k_ends, k)
+    k_parts, v_parts = ((*x.split(k_sizes)[:-1], x[:0]) for x in (k, v))
     results = [
         _attend(queries, keys, values, own, with_lse, {**options, "q_offset": keys.shape[0] - queries.shape[0]})
         for queries, keys, values, own in zip(q_parts, k_parts, v_parts, (*slopes, None), strict=True)

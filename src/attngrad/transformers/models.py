@@ -1,5 +1,6 @@
 """Finding out about a model's own code."""
 
+import functools
 import inspect
 import sys
 from typing import Any
@@ -15,6 +16,7 @@ def namespaces(kind: type) -> list[dict[str, Any]]:
     return [vars(sys.modules[base.__module__]) for base in kind.__mro__ if base.__module__ in sys.modules]
 
 
+@functools.cache
 def forward_signature(kind: Any) -> inspect.FullArgSpec:
     return inspect.getfullargspec(inspect.unwrap(kind.forward))
 

@@ -41,7 +41,7 @@ def pass_to_layers(model: Any) -> None:
 
     They do hand on other keyword arguments, so the documents are named to them as `seq_idx`.
     """
-    signature = forward_signature(type(model))
+    signature = forward_signature(model.__class__)
     takes_text = "input_ids" in signature.args and "position_ids" in signature.args and signature.varkw
     if not takes_text or model.config.sub_configs or model.config.is_encoder_decoder:
         return

@@ -15,7 +15,7 @@ def guard_own_attention(model: Any) -> None:
 
 
 def guard_cross_attention(model: Any) -> None:
-    names = forward_signature(type(model)).args
+    names = forward_signature(model.__class__).args
     if "decoder_input_ids" not in names or _check_cross_attention in model._forward_pre_hooks.values():
         return
     model.register_forward_pre_hook(_check_cross_attention, with_kwargs=True)
